@@ -13,10 +13,10 @@ from .api import Api, Denied, Object, condition, dig
 from .manifests import groups_of
 
 ServicePorts = set[tuple[str, str]]  # pairs of a service and a port's name or number
-Routes = list[tuple[Hashable, str]]  # hosts, and the paths on them that lead elsewhere
+Routes = list[tuple[Hashable, str]]  # the host and path of each route that does not lead to the dashboard
 
 _PLATFORM_NAMESPACES = ("redhat-ods-applications", "opendatahub")  # where OpenShift AI keeps HTTPRoutes
-_DASHBOARD_PORT_NAMES = re.compile("dashboard|proxy|https")  # a login proxy may be in front of it
+_DASHBOARD_PORT_NAMES = re.compile("dashboard|proxy|https")  # a login proxy may front the dashboard
 
 
 def head_service(cluster: Object) -> tuple[str, str]:

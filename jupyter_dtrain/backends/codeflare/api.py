@@ -81,7 +81,7 @@ class Api:
         return self.call("POST", self._paths(plural)[0], body)
 
     def delete(self, plural: str, found: Object) -> None:
-        """Deletes that object and all that it owns, but never a later object of the same name."""
+        """Deletes the object `found` and all that it owns, but never a later object of the same name."""
         body = {"preconditions": {"uid": dig(found, "metadata.uid")}, "propagationPolicy": "Background"}
         self._find("DELETE", plural, f"/{dig(found, 'metadata.name')}", body=body)
 

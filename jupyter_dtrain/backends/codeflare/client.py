@@ -33,8 +33,8 @@ class JobLocation:
 
     server: str
     namespace: str
-    cluster: str = ""  # set once the job may have been sent to it
-    uid: str = ""  # of the cluster, since a name can be reused
+    cluster: str = ""  # the cluster's name, set once the job may have been sent there
+    uid: str = ""  # the cluster's uid, since a name can be reused
     adopted: bool = False  # another machine sends the job and releases its cluster
     released: bool = False
 
@@ -88,7 +88,7 @@ class CodeFlareAttempt(ClusterAttempt):
         try:
             return self._on_ray(cluster).status()
         except DashboardError:
-            self._connected = None  # its address or its token may have changed
+            self._connected = None  # the dashboard's address or token may have changed
             raise
 
     def cancel(self, force: bool) -> None:
@@ -220,7 +220,7 @@ def discover(api: Api, options: CodeFlareOptions, job_id: str | None) -> list[di
         name = cluster["metadata"]["name"]
         found = jobs.discover(find_dashboard(api, options, cluster), job_id, "codeflare", {"cluster": name})
         is_job_cluster = (dig(cluster, "metadata.labels") or {}).get(MADE_BY) == "job"
-        for each in () if is_job_cluster else found:  # the backend `ray` may have sent it
+        for each in () if is_job_cluster else found:  # the backend `ray` may have sent the job
             each["record"]["request"] = {**each["record"].get("request", {}), "cluster": name}
         return [each for each in found if not (is_job_cluster and _is_entrypoint(each["record"], cluster))]
 
@@ -242,7 +242,7 @@ def discover(api: Api, options: CodeFlareOptions, job_id: str | None) -> list[di
         job_cluster.listing_of(job) for job in api.visible("rayjobs", MADE_BY) if job_cluster.stored_job(job)
     ]
     by_id = {each["record"]["id"]: each for each in others if job_id in (None, each["record"]["id"])}
-    if failures and len(failures) == len(ready) and not by_id:  # or it would look like "no jobs"
+    if failures and len(failures) == len(ready) and not by_id:  # an empty list would mean "no jobs"
         raise failures[0]
     return list((by_id | {each["record"]["id"]: each for each in running}).values())
 

@@ -1,4 +1,4 @@
-"""Connects to a cluster's Ray dashboard, sending no more credentials than it asks for."""
+"""Connects to a cluster's Ray dashboard, sending only the credentials that the dashboard asks for."""
 
 from __future__ import annotations
 

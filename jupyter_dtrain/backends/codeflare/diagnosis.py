@@ -21,8 +21,8 @@ _NORMAL_WAITS = ("ContainerCreating", "PodInitializing")
 @dataclass(frozen=True)
 class NotReadyReason:
     text: str
-    queued: bool = False  # so --start-timeout is not running yet
-    permanent: bool = False  # so waiting will not help
+    queued: bool = False  # the cluster is in a queue, so --start-timeout is not running yet
+    permanent: bool = False  # waiting will not help
 
 
 def state_of(cluster: Object) -> ClusterState:
@@ -31,7 +31,7 @@ def state_of(cluster: Object) -> ClusterState:
         return ClusterState.STOPPING
     if dig(cluster, "spec.suspend") or status.get("state") == "suspended":
         return ClusterState.SUSPENDED
-    if condition(status, "HeadPodReady").get("status") == "False":  # the two signs below are never reset
+    if condition(status, "HeadPodReady").get("status") == "False":  # "ready" and "provisioned" never reset
         return ClusterState.STARTING
     if status.get("state") == "ready" or condition(status, "RayClusterProvisioned").get("status") == "True":
         return ClusterState.READY

@@ -80,7 +80,7 @@ class RayJobCluster:
             error = "the job's cluster was removed before its output had been fetched"
             return ended(error=error, interrupted=bool(job))
         status = dig(job, "status.jobStatus")
-        if status not in ("SUCCEEDED", "FAILED"):  # its entrypoint did not end
+        if status not in ("SUCCEEDED", "FAILED"):  # the RayJob's entrypoint did not finish
             reason = dig(job, "status.message") or "it gave no reason"
             return ended(error=f"KubeRay removed the job's cluster: {reason}", interrupted=True)
         outcome = "succeeded" if status == "SUCCEEDED" else "ended"

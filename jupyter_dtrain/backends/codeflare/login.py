@@ -18,17 +18,17 @@ from ...errors import Refused
 from .options import CodeFlareOptions
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-_WORKBENCH_CA = Path("/etc/pki/tls/custom-certs/ca-bundle.crt")  # where OpenShift AI puts the site's own
+_WORKBENCH_CA = Path("/etc/pki/tls/custom-certs/ca-bundle.crt")  # OpenShift AI puts the site's CAs here
 _INSIDE = "KUBERNETES_SERVICE_HOST"  # set in every pod
 _ADVICE = "Log in with `oc login`, or give --kubeconfig FILE, or --server URL with --token or --token-file."
 
 
 @dataclass(frozen=True)
 class Login:
-    configuration: Any  # of the Kubernetes client
+    configuration: Any  # the Kubernetes client's `Configuration`
     source: str  # where the login came from, for messages
     namespace: str
-    ca: str | None  # for dashboards; the API's is in `configuration`
+    ca: str | None  # the CA file for dashboards; the API's CA is in `configuration`
 
     @property
     def server(self) -> str:

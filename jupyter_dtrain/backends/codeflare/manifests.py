@@ -35,13 +35,13 @@ def container_of(group: Object) -> Object:
 
 
 def ray_cluster(api: Api, name: str, config: Request) -> Object:
-    """Returns a RayCluster. The SDK only builds it: applying would alter a namesake, and hide errors."""
+    """Builds a RayCluster. The SDK's own apply would alter a cluster of the same name, and hide errors."""
     cluster = _build(api, name, config["configuration"])
     del cluster["spec"]["workerGroupSpecs"][0]  # the SDK's own first group, which has no replicas
     secrets = [{"name": key, "valueFrom": {"secretKeyRef": at}} for key, at in config["secrets"].items()]
     for group, extras in zip(groups_of(cluster), config["groups"], strict=True):
         group["template"]["spec"].update(extras["pod"])
-        # Quoted twice, since KubeRay puts it on a shell's command line.
+        # Quoted twice, since KubeRay puts the value on a shell's command line.
         group["rayStartParams"]["resources"] = json.dumps(json.dumps({resource_of(extras["role"]): 1}))
         container = container_of(group)
         container["env"] = [*container.get("env", ()), *secrets]
@@ -56,7 +56,7 @@ def ray_cluster(api: Api, name: str, config: Request) -> Object:
 
 
 def ray_job(cluster: Object, lifetime: Request, annotations: dict[str, str]) -> Object:
-    """Returns a RayJob for the cluster. KubeRay removes that when the entrypoint ends, without our help."""
+    """Returns a RayJob for the cluster. KubeRay itself removes the cluster when the entrypoint ends."""
     entrypoint = Path(__file__).with_name("rayjob_entrypoint.py").read_text()
     name, labels = cluster["metadata"]["name"], cluster["metadata"]["labels"]
     arguments = [name, lifetime["arrival"], lifetime["grace"], int(lifetime["staged"])]
@@ -71,7 +71,7 @@ def ray_job(cluster: Object, lifetime: Request, annotations: dict[str, str]) -> 
         "spec": {
             "rayClusterSpec": cluster["spec"],
             "entrypoint": shlex.join(["python", "-c", entrypoint, *map(str, arguments)]),
-            "submissionMode": "HTTPMode",  # which needs no further pod
+            "submissionMode": "HTTPMode",  # this mode needs no submitter pod
             "shutdownAfterJobFinishes": True,
             "preRunningDeadlineSeconds": _deadline(lifetime["start"]),
             "activeDeadlineSeconds": _deadline(lifetime["deadline"]),

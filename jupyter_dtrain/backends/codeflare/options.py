@@ -15,7 +15,7 @@ from ..host import local_file
 
 _LABEL = r"[a-z0-9]([a-z0-9-]*[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
-_LONGEST_CLUSTER_NAME = 53  # KubeRay makes the names of services and pods from it
+_LONGEST_CLUSTER_NAME = 53  # KubeRay builds the names of services and pods from the cluster's name
 
 
 def cluster_name(value: Any) -> str:

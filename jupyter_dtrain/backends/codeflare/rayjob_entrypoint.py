@@ -1,4 +1,4 @@
-"""Waits for the job on its own cluster, which KubeRay removes when this ends. Sent as text; Python 3.9."""
+"""Keeps a job's own cluster alive: KubeRay removes it when this script ends. Sent as text; Python 3.9."""
 
 import sys
 import time
@@ -13,7 +13,7 @@ def watch(client: Any, name: str, arrival: float, grace: float, staged: bool) ->
     while time.monotonic() - seen_at < arrival:
         try:
             job = client.get_job_info(name)
-        except (RuntimeError, OSError):  # not there yet, or the dashboard is busy
+        except (RuntimeError, OSError):  # the job has not arrived yet, or the dashboard is busy
             time.sleep(1)
             continue
         if job.status.is_terminal():

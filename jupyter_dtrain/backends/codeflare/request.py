@@ -28,7 +28,7 @@ _GIB = 1 << 30
 _HEAD = Range(1, 2), Range(5 * _GIB, 8 * _GIB)  # the SDK's own sizes
 _RANK = Range(3 * _GIB, 6 * _GIB)
 _WORKER = Range(1, 1), _RANK
-# As NVIDIA's GPU operator labels the nodes.
+# The product labels that NVIDIA's GPU operator puts on nodes, by model.
 _PRODUCTS = {
     "T4": ["Tesla-T4"],
     "L4": ["NVIDIA-L4"],
@@ -193,7 +193,7 @@ def _gpus(pool: Pool) -> int:
 
 
 def _size(pool: Pool, cpus: Range, memory: Range) -> dict[str, Any]:
-    ranks = pool.procs or _gpus(pool) or 1  # by default, each adds a core and `_RANK` of memory
+    ranks = pool.procs or _gpus(pool) or 1  # by default, each rank adds a core and `_RANK` of memory
     cpus = pool.cpus or Range(max(cpus.request, ranks), max(cpus.limit, ranks))
     # The memory also sets the size of /dev/shm, which data loaders and NCCL fill.
     more = ranks - 1

@@ -1,4 +1,4 @@
-"""The follower's connection to a Dask scheduler, with advice for each way in which connecting can fail."""
+"""Connects the follower to a Dask scheduler, with advice for each way in which connecting can fail."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...errors import DTrainError, Refused
 from ...runtime.cluster.dask.rpc import Forbidden, RpcConnection, RpcError
 from .options import DaskOptions
 
-OLDEST = "2024.1"  # of Dask on the cluster
+OLDEST = "2024.1"  # the oldest Dask that a cluster may have
 _SECONDS_A_CALL = 300
 
 
@@ -33,7 +33,7 @@ class Connection:
         self.address = options.url or str(options.scheduler_file)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Raises `Refused` if it can't connect, and a plain `DTrainError` if the call may have arrived."""
+        """Calls the service. Raises `Refused` on failure, or `DTrainError` if the outcome is unknown."""
         with self._lock:
             self._rpc = self._rpc or self._loop.run_until_complete(self._open())
             try:
@@ -116,7 +116,7 @@ def _explain(address: str, error: Exception) -> Refused:
 
 
 def _root_of(error: BaseException) -> BaseException:
-    cause = getattr(error, "real_error", None) or error.__cause__  # the former is Tornado's
+    cause = getattr(error, "real_error", None) or error.__cause__  # Tornado sets `real_error`
     return _root_of(cause) if cause else error
 
 

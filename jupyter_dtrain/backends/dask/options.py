@@ -70,7 +70,7 @@ class DaskOptions:
 
     @property
     def url(self) -> str | None:
-        """Returns the address with a scheme. If none is written, that is tls when a certificate is given."""
+        """Returns the address with a scheme, which defaults to tls if a certificate is given, else tcp."""
         if not self.address or "://" in self.address:
             return self.address
         return f"{'tls' if self.ca or self.cert else 'tcp'}://{self.address}"

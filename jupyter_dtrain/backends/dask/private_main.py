@@ -21,7 +21,7 @@ from ..host import inheritable_variables
 from ..private_cluster import LOOPBACK, Nodes, must_stop, serve, store_of
 from .staged import staging_of
 
-# The first two are as under Dask's nanny. The runtime in a bundle of format 1 looks for the last.
+# Dask's nanny sets the same threads and hash seed. The runtime of a format 1 bundle reads the last variable.
 _WORKER_VARIABLES = {**ONE_THREAD, "PYTHONHASHSEED": "6640", "DTRAIN_DASK_PRIVATE": "1"}
 
 

@@ -22,7 +22,7 @@ _SECONDS_TO_LISTEN = 0.5  # the scheduler answers as soon as it has news, so thi
 
 
 class SchedulerStore(OutputStore):
-    """A job's store on the scheduler's machine, as the follower reaches it."""
+    """Gives the follower access to a job's store on the scheduler's machine."""
 
     def __init__(self, scheduler: Connection, job_id: str, name: str = "") -> None:
         self._scheduler, self._job_id, self._name = scheduler, job_id, name
@@ -53,13 +53,13 @@ class SchedulerStore(OutputStore):
 
 
 class SharedAttempt(DaskAttempt):
-    """Runs an attempt through the scheduler. The file `_offered` holds the id of the one that has it."""
+    """Runs an attempt through the scheduler. The file `_offered` holds the id of the scheduler used."""
 
     def __init__(self, paths: AttemptPaths, request: Request, scheduler: Connection) -> None:
         super().__init__(paths, request)
         self._scheduler, self._store = scheduler, SchedulerStore(scheduler, paths.id)
         self._refusal: Refused | None = None
-        self._version = 0  # of the job's folder, when it was last read
+        self._version = 0  # the version of the job's folder when it was last read
 
     def submit(self, secrets: Mapping[str, str], progress: ProgressFn) -> None:
         if self._refusal:
@@ -106,14 +106,14 @@ class SharedAttempt(DaskAttempt):
         return output.status
 
     def _status_of_unknown(self) -> Status | None:
-        """Returns the status of a job that the scheduler has forgotten, or None if it never had it."""
+        """Returns the status of a job that the scheduler has forgotten, or None if it never arrived."""
         if not self._offered.exists():
             return None
         if (staged := self.output.status_from_staging()) or not self.output.begun:
             return staged
         summary = f"the scheduler at {self._scheduler.address} no longer knows the job"
         advice = "It was restarted, or --keep ran out. See --staging."
-        # In format 1, an adopted job's file is empty.
+        # In format 1, an adopted job's `_offered` file is empty.
         restarted = self._offered.read_text() not in ("", self._scheduler.call("facts")["id"])
         return Status(finished=True, error=f"{summary}\n{advice}", interrupted=restarted)
 
@@ -121,7 +121,7 @@ class SharedAttempt(DaskAttempt):
         if self._offered.exists():
             if staged := self.output.status_from_staging(controller_is_gone=False):
                 return staged
-        elif isinstance(error, Refused):  # the job can't be there, and `submit` is to say why
+        elif isinstance(error, Refused):  # the job was never sent, so `submit` raises the error
             self._refusal = error
             return None
         raise DTrainError(str(error).partition("\n")[0])
@@ -134,15 +134,15 @@ class SharedAttempt(DaskAttempt):
 
     def delete(self) -> None:
         if self._offered.exists():
-            with contextlib.suppress(Unreachable):  # clusters come and go, and the copy there expires anyway
+            with contextlib.suppress(Unreachable):  # the cluster may be gone, and its copy expires anyway
                 self._scheduler.call("remove", self.paths.id)
         super().delete()
 
     def adopt(self) -> None:
-        staging_of(self.paths, self.request)  # refuses a record of another folder, which `delete` would empty
+        staging_of(self.paths, self.request)  # refuses another job's folder, which `delete` would empty
         while not cluster.has_begun(self._store):
             news = self._scheduler.call("await_change", self.paths.id, self._version, _SECONDS_TO_LISTEN)
-            if not news or news[1]:  # it will never begin
+            if not news or news[1]:  # the job is unknown or its controller has died
                 break
             self._version = news[0]
         cluster.fetch_job(self._store, self.paths)

@@ -1,4 +1,4 @@
-"""A Dask job's place in --staging. Its request names the job's own folder there."""
+"""Finds a Dask job's place in --staging, from the folder that the job's request names."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..staging import Staging
 def staging_of(paths: AttemptPaths, request: Request) -> Staging | None:
     if not request["staging"]:
         return None
-    # Format 1 had another last part than `out`.
+    # In format 1 the path did not end in `out`.
     if not (
         found := re.fullmatch(rf"(.+)/dtrain/jobs/{re.escape(paths.id)}/\w+", request["staging"], re.DOTALL)
     ):
@@ -33,7 +33,7 @@ class DaskAttempt(ClusterAttempt):
         return staging_of(self.paths, self.request)
 
     def _claim_staging(self) -> dict[str, str]:
-        """Returns what `Staging.reference_checkpoint` does. Its write shows if the bucket is unusable."""
+        """Returns the checkpoint's references in --staging. Raises `Refused` if the bucket is unwritable."""
         try:
             return self.staging.reference_checkpoint(self.paths) if self.staging else {}
         except StorageError as error:

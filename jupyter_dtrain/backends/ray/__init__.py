@@ -41,7 +41,7 @@ class RayBackend(LazyBackend[RayOptions]):
 
     @property
     def poll_seconds(self) -> float:  # type: ignore[override]
-        """Returns a pause that grows with the job's age, so that it is a small share of even a short job."""
+        """Returns a poll interval that grows with the job's age, so a short job is barely delayed."""
         return min(self.options.poll, max(_QUICKEST_POLL, (time.monotonic() - self._created) / 40))
 
     def fill_in(self, spec: JobSpec, pools: Sequence[Pool]) -> tuple[Pool, ...]:

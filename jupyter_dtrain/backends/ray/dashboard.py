@@ -1,4 +1,4 @@
-"""A client of a Ray dashboard's REST API.
+"""Calls a Ray dashboard's REST API.
 
 Ray's own client takes seconds to import, sets no timeout, and lets RAY_ADDRESS override the address given.
 """
@@ -18,11 +18,11 @@ from ...errors import DTrainError
 from ...storage.hosts import is_loopback
 from ...wording import last_line
 
-Job = dict[str, Any]  # as the Jobs API describes one
+Job = dict[str, Any]  # a job in the format of Ray's Jobs API
 
-_TIMEOUTS = (10, 120)  # seconds to connect, and of silence
+_TIMEOUTS = (10, 120)  # connect and read timeouts, in seconds
 _MOST_REDIRECTS = 3
-_OLDEST = (2, 49)  # for py_executable and label selectors
+_OLDEST = (2, 49)  # the oldest Ray with py_executable and label selectors
 
 
 class DashboardError(DTrainError):
@@ -35,7 +35,7 @@ class DashboardError(DTrainError):
 
 @dataclass(frozen=True)
 class Advice:
-    """Holds what errors tell the user to do, in terms of a backend's own flags."""
+    """Holds the advice that error messages give, in terms of a backend's own flags."""
 
     token: str = "Give the cluster's token with --token, --token-file or RAY_AUTH_TOKEN."
     ca: str = "Give the certificate of its authority with --ca FILE."
@@ -56,17 +56,17 @@ class Dashboard:
         self._headers, self._verify, self._advice = headers, verify, advice or Advice()
         self._session = requests.Session()
         self._session.cert = cert  # the client's certificate and key
-        self._session.trust_env = not is_loopback(url)  # no proxy could reach it
+        self._session.trust_env = not is_loopback(url)  # a proxy can't reach this machine's loopback
         self._session.auth = lambda request: request  # or a ~/.netrc would replace the token
         if not verify:
             warnings.filterwarnings("ignore", "Unverified HTTPS request")
 
     def version(self) -> str:
-        """Returns Ray's version. Only a dashboard that is ready and accepts the token tells it."""
+        """Returns Ray's version. Raises unless the dashboard is ready and accepts the token."""
         return str(self._json("GET", "/api/version", "ray_version"))
 
     def supported_version(self) -> str:
-        """Returns Ray's version, or raises for one that would take a job and never run it."""
+        """Returns Ray's version. Raises if Ray is so old that it would accept a job and never run it."""
         version = self.version()
         if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
             raise DashboardError(
@@ -164,7 +164,7 @@ class Dashboard:
         headers = self._headers()
         try:
             return self._session.request(method, url, headers=headers, **settings, **details)
-        except (requests.exceptions.InvalidHeader, UnicodeError):  # whose text would show the token
+        except (requests.exceptions.InvalidHeader, UnicodeError):  # their messages would show the token
             message = f"The token has characters that no token has.\n{self._advice.token}"
             raise DashboardError(message, permanent=True) from None
         except OSError as error:

@@ -16,7 +16,7 @@ STATES = {"PENDING": "pending", "RUNNING": "running", **ENDED}
 
 
 def record_of(job: Job, backend: str, base: Request) -> dict[str, Any]:
-    """Makes up the job's record. Its id depends on the start time, since names can be used again."""
+    """Builds a record for an external job. The id includes the start time, since names can be reused."""
     name = job["submission_id"]
     request = {"submission_id": name, "foreign": True, "staging": None, "_started": job["start_time"]}
     job_id = "r" + hashlib.sha256(f"{name} {job['start_time']}".encode()).hexdigest()[:7]

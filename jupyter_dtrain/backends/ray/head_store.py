@@ -1,4 +1,4 @@
-"""A job's store on a Ray head, as the follower reaches it. `runtime.cluster.ray.head` is the other side."""
+"""Gives the follower access to a job's store on a Ray head. `runtime.cluster.ray.head` is the other side."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from .request import PREFIX
 
 
 class RayHeadStore(OutputStore):
-    """Reads the folder through the dashboard's log API. It caches listings, so make one for each poll."""
+    """Reads the job's folder through the dashboard's log API. Caches listings, so make one for each poll."""
 
     def __init__(self, dashboard: Dashboard, job_id: str, node: str = "") -> None:
-        """`node` is the id of the controller's Ray node. Commands need none."""
+        """`node` is the id of the controller's Ray node, and is not needed for sending commands."""
         self._dashboard, self._job_id, self._node, self._name = dashboard, job_id, node, ""
         self._listings: dict[str, list[str]] = {}
         self._index: dict[str, Any] = {}
 
     def __truediv__(self, name: str) -> RayHeadStore:
-        child = copy.copy(self)  # with the same caches
+        child = copy.copy(self)  # the child shares the caches
         child._name = f"{self._name}/{name}".lstrip("/")
         return child
 

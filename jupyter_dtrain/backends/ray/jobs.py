@@ -25,9 +25,9 @@ from .head_store import RayHeadStore
 from .request import PREFIX
 
 _SECONDS_TO_END = 120
-_SECONDS_TO_START = 60  # for the dashboard of a new cluster, or a job's controller
+_SECONDS_TO_START = 60  # how long a new cluster's dashboard, or a job's controller, may take to start
 _NOT_READY = (429, 502, 503, 504)
-# Ray's job monitor notices an end after up to three turns of a second. If the job was deleted meanwhile,
+# Ray's job monitor takes up to three one-second polls to notice an end. If the job was deleted meanwhile,
 # the monitor records it again, as failed and with this entrypoint.
 _SECONDS_TO_NOTICE_END = 5
 _PLACEHOLDER_ENTRYPOINT = "Entrypoint not found."
@@ -68,7 +68,7 @@ class RayAttempt(cluster.ClusterAttempt):
         return replace(status, link=self.dashboard.link(self.request["submission_id"]))
 
     def cancel(self, force: bool) -> None:
-        """Asks the job to stop. `force` adds nothing: the controller or Ray kills what outstays its grace."""
+        """Asks the job to stop. Ignores `force`: the controller or Ray kills it after the grace period."""
         if not self.request.get("foreign"):
             commands.request_stop(RayHeadStore(self.dashboard, self.paths.id))
         elif self._job():
@@ -110,7 +110,7 @@ class RayAttempt(cluster.ClusterAttempt):
 
     def _references(self) -> dict[str, str]:
         """Returns the checkpoint files that the controller can take from --staging, or else from the head."""
-        is_private = "folder" in self.request  # and so on this machine
+        is_private = "folder" in self.request  # a private cluster runs on this machine
         if is_private or not (wanted := checkpoint_references(self.paths)):
             return {}
         if self.staging:
@@ -128,7 +128,7 @@ class RayAttempt(cluster.ClusterAttempt):
                 archive,
                 cluster.agents_variables(self.paths, secrets, self.request["staging"]),
             )
-            progress("")  # the last chance to cancel for free
+            progress("")  # the last chance to cancel before the job is submitted
             self._offered.touch()
             self.dashboard.submit(job)
         finally:
@@ -193,14 +193,14 @@ class RayAttempt(cluster.ClusterAttempt):
         return Status(finished=True, error=external_jobs.why_failed(job), interrupted=was_lost)
 
     def _status_of_unknown(self) -> Status | None:
-        """Returns the status of a job that the cluster has forgotten, or None if it never had it."""
+        """Returns the status of a job that the cluster has forgotten, or None if the job never got there."""
         if (staged := self.output.status_from_staging()) or not self.output.begun:
             return staged
         error = f"the cluster at {self.dashboard.url} no longer knows the job\nIts head may have restarted."
         return Status(finished=True, error=error, interrupted=True)
 
     def _store(self, job: Job) -> RayHeadStore | None:
-        """Returns None until Ray has chosen the controller's node."""
+        """Returns the job's store, or None until Ray has chosen the controller's node."""
         node = job.get("driver_node_id")
         return RayHeadStore(self.dashboard, self.paths.id, node) if node else None
 
@@ -222,7 +222,7 @@ class RayAttempt(cluster.ClusterAttempt):
 def discover(
     dashboard: Dashboard, job_id: str | None, backend: str = "ray", base: Request | None = None
 ) -> list[dict[str, Any]]:
-    """Lists the jobs. An external one gets a record of `backend`, whose request starts from `base`."""
+    """Lists the cluster's jobs. An external job gets a record for `backend`, with `base` in its request."""
     found = []
     for job in dashboard.jobs():
         metadata = job.get("metadata") or {}

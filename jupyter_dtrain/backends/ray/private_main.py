@@ -1,4 +1,4 @@
-"""Starts a private Ray cluster, and runs one job on it. The cluster's token stays in it and its nodes."""
+"""Starts a private Ray cluster, and runs one job on it. Only this process and the nodes hold the token."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _start(nodes: Nodes, machines: Sequence[dict[str, Any]], port: int, dashboar
             is_head=not number,
             cpus=machine["cpus"],
             gpus=len(machine["gpus"]),
-            object_store_memory=memory // (5 * len(machines)),  # Ray would give each 30% of the machine's
+            object_store_memory=memory // (5 * len(machines)),  # Ray's default: 30% of RAM per node
             dashboard_port=None if number else dashboard_port,
             dashboard_modules=JOBS_API,
         )

@@ -78,7 +78,7 @@ def with_cores(layout: NodeLayout, pools: Sequence[Pool]) -> NodeLayout:
 
 
 def private_nodes(pools: Sequence[Pool]) -> list[dict[str, Any]]:
-    """Returns the cores and GPUs of each node of a private cluster, which share this machine's."""
+    """Returns each private cluster node's share of this machine's cores and GPUs."""
     nodes = needs_of(pools)
     if len(nodes) > _MAX_PRIVATE_NODES:
         raise Refused(

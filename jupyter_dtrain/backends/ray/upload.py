@@ -36,7 +36,7 @@ class Upload:
         self._sent: list[str] = []
 
     def job(self, request: Request, archive: Path, variables: Mapping[str, str]) -> Job:
-        """Sends what the job needs, and returns what starts it. Only `variables` may hold secrets."""
+        """Uploads the job, and returns its submission for the Jobs API. Only `variables` may hold secrets."""
         request = {**request, "on_head": self._suits_head(request)}
         request["variables"] = self._new_name() if variables else None
         try:
@@ -44,7 +44,7 @@ class Upload:
             if variables:  # last, and already set to expire, in case this process is killed
                 self._dashboard.expire(request["variables"])
                 self._dashboard.upload(request["variables"], json.dumps(variables).encode())
-        finally:  # the controller removes them sooner, if it ever starts
+        finally:  # the packages must expire even if no controller starts and removes them
             with contextlib.suppress(DashboardError):
                 for name in self._sent:
                     self._dashboard.expire(name)
@@ -77,11 +77,11 @@ class Upload:
         return self._send_in_parts(request, archive, _PART_SIZES[-1])
 
     def _send_in_parts(self, request: dict[str, Any], archive: Path, size: int) -> str:
-        """Returns the controller's working folder. A small archive goes in it, which spares a GCS client."""
+        """Uploads the job and returns the name of the package that is the controller's working folder."""
         files = [(f"lib/{name}", path) for name, path in archives.members(self._paths.bundle / "lib")]
         files.append(("launch.json", self._paths.launch))
         total, parts = archive.stat().st_size, list[str]()
-        if total <= min(size, _MOST_INLINE):
+        if total <= min(size, _MOST_INLINE):  # the controller then needs no GCS client to get the archive
             files.append((ARCHIVE, archive))
         else:
             with archive.open("rb") as file:
@@ -100,7 +100,7 @@ class Upload:
         return name
 
     def _new_name(self) -> str:
-        """Returns a package name that is new each time, or an earlier upload's expiry would remove it."""
+        """Returns a unique package name, since an earlier upload's expiry would remove a reused name."""
         return f"_ray_pkg_dtrain{self._paths.id}{os.urandom(8).hex()}.zip"
 
     def _record(self) -> str:
@@ -109,13 +109,13 @@ class Upload:
         shortened = {
             key: [line[:300] for line in record[key][:20]] for key in ("receipt", "notes", "warnings")
         }
-        if len(record["request"].get("nodes", ())) > 64:  # there may be thousands; only the launch needs them
+        if len(record["request"].get("nodes", ())) > 64:  # may be thousands; only the launch needs the nodes
             record["request"]["nodes"] = []
         return json.dumps(record | shortened)
 
 
 def cleanup_job(dashboard: Dashboard, job_id: str) -> Job:
-    """Returns a Ray job that removes what that job has left on the head, which no API does."""
+    """Returns a Ray job that removes what job `job_id` has left on the head, which no API does."""
     name = f"dtrain-cleanup-{os.urandom(6).hex()}"
     package = f"_ray_pkg_{name.replace('-', '')}.zip"
     dashboard.expire(package)
@@ -129,7 +129,7 @@ def cleanup_job(dashboard: Dashboard, job_id: str) -> Job:
 
 
 def _scripts(request: Mapping[str, Any], *names: str) -> dict[str, bytes]:
-    """Returns the files of a working folder: the entrypoint, those other scripts, and their request."""
+    """Returns the files of a working folder: the entrypoint, the scripts in `names`, and request.json."""
     files = {name: (resources.files(scripts) / name).read_bytes() for name in ("entrypoint.py", *names)}
     return {**files, "request.json": json.dumps(request).encode()}
 

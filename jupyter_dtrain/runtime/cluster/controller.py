@@ -26,7 +26,7 @@ from .staging_copy import StagingCopier
 from .status import ARCHIVE, STATUS, ControllerStatus
 
 _PART_BYTES = 16 << 20
-_SECONDS_TO_SAVE = 600  # that a stopped node has for its files
+_SECONDS_TO_SAVE = 600  # how long a stopped node may take to send its files
 _SHORTEST_LEASE = 50  # seconds
 _OUTPUT = re.compile(r"(streams|events|results|artifacts|checkpoints|ended)/.+", re.DOTALL)
 
@@ -64,7 +64,7 @@ class JobController:
         env: Mapping[str, str],
         on_change: Callable[[str], object] = lambda name: None,
     ) -> None:
-        """`folder` is the job's store, and has its archive. `bundle` has at least the runtime.
+        """`folder` is the job's store, with the job's archive in it. `bundle` holds at least the runtime.
 
         `request` comes from `backends.cluster.controller_request`. `env` is for the agents, and holds the
         job's secrets. `on_change` gets the name of each object that an agent has written or removed.
@@ -83,7 +83,7 @@ class JobController:
     def add_checkpoint(self) -> None:
         """Adds to the archive the checkpoint files that came by reference.
 
-        The backend has linked those that were on the head into `bundle/`. The others are in --staging.
+        The backend has linked the files that were on the head into `bundle/`. The others are in --staging.
         """
         files = {self._folder / "bundle" / name: key for name, key in self._request["references"].items()}
         if self._copier:
@@ -101,7 +101,7 @@ class JobController:
                     file.unlink()
 
     def run(self, nodes: NodeProvider) -> bool:
-        """Returns whether the job succeeded. By then the head has all output, and the nodes are clean."""
+        """Runs the job, collects its output and cleans up the nodes. Returns whether the job succeeded."""
         self._nodes, status = nodes, self._status
         try:
             if not status.error and self._reserve():
@@ -111,7 +111,7 @@ class JobController:
         return len(status.exited) == len(self._launch.nodes) and not any(status.exited.values())
 
     def finish(self) -> str:
-        """Marks the store as complete. Returns why it could not be copied to --staging, if it could not."""
+        """Marks the store as complete. Returns the error from copying it to --staging, or ""."""
         self._status.activity, self._status.finished = "", True
         self._publish_status()
         if not self._copier:
@@ -176,7 +176,7 @@ class JobController:
         return True
 
     def _relay(self, node: int, name: str) -> str:
-        """Takes commands to the agent and its output to the store. Returns how it failed, or ""."""
+        """Relays commands and output until the agent ends. Returns how the agent failed, or ""."""
         receiver, limits = RelayReceiver(self._folder, self._note_change), self._launch.limits
         delivered, heard_at = set[str](), math.inf
         while True:
@@ -209,7 +209,7 @@ class JobController:
                 self._note_change(each)
 
     def _note_change(self, name: str) -> Future[None] | None:
-        """Starts the copy to --staging. Returns it for a checkpoint, whose commit waits until it is safe."""
+        """Starts copying an object to --staging. Returns a future for a checkpoint, whose commit waits."""
         self._observer(name)
         copy = self._copier.save(self._folder / name, self._key_of(name)) if self._copier else None
         return copy if name.startswith(f"{CHECKPOINTS}/") else None
@@ -218,7 +218,7 @@ class JobController:
         return f"jobs/{self._request['id']}/out/{name}"
 
     def _read_commands(self) -> bool:
-        """Returns whether the job has been told to stop."""
+        """Reads the commands in the store, and returns whether the job has been told to stop."""
         self._commands = commands_in(self._store) + [KILL_FILE] * (self._store / KILL_FILE).exists()
         self._status.cancelled |= STOP_FILE in self._commands
         return self._status.cancelled
@@ -247,7 +247,7 @@ class RelayReceiver:
 
     @property
     def is_busy(self) -> bool:
-        """Whether the agent is waiting for a request that has arrived to be confirmed."""
+        """Tells whether the agent is waiting for a fully received request to be confirmed."""
         return bool(self._complete)
 
     def take_confirmed(self) -> list[str]:
@@ -276,7 +276,7 @@ class RelayReceiver:
 
 
 def _agent_command(node: int) -> list[str]:
-    """Returns the command without --leader, and with placeholders for paths on the node's machine."""
+    """Returns the agent's command without --leader, and with placeholders for the node's paths."""
     folder = Path(node_ops.FOLDER)
     bundle, launch, out, own = (folder / name for name in ("bundle", "launch.json", "out", "node"))
     flags = (f"--relay={folder / node_ops.RELAY}", "--every=1")

@@ -1,7 +1,7 @@
-"""The operations that a controller runs on one machine. Each takes the name of the node's folder there.
+"""Defines the operations that a controller runs on one machine. Each takes the name of the node's folder.
 
 The engine is sent this file as text, so it may import only the standard library of Python 3.9.
-Run as a script, it is the watchdog: it waits for the agent, and ends it once nobody asks for reports.
+Run as a script, this file is the watchdog, which ends the agent once nobody asks for reports.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ import time
 from pathlib import Path
 from typing import Optional
 
-# Of one request to the relay: its id, the object's name and size (None to remove it), and the next bytes.
+# Part of a relay request: the request's id, the object's name and size (None: remove it), and the next bytes.
 Chunk = tuple[str, str, Optional[int], bytes]
 
 PYTHON, FOLDER = "<python>", "<folder>"  # placeholders in an agent's command line
@@ -34,7 +34,7 @@ _OWN_FILE = "bundle/lib/jupyter_dtrain/runtime/cluster/node_ops.py"
 def receive(name: str, offset: int, data: bytes) -> None:
     """Saves a part of the job's archive."""
     if not offset:
-        _folder(name).mkdir(mode=0o700)  # never one that someone else has made
+        _folder(name).mkdir(mode=0o700)  # fails if someone else has made the folder
     with open(_folder(name) / "job.tar", "ab") as file:
         file.truncate(offset)
         file.write(data)
@@ -72,8 +72,8 @@ def report(
 ) -> tuple[list[Chunk], str | None]:
     """Hands the agent `commands`, ends its `confirmed` requests, and waits up to `wait` seconds for more.
 
-    Returns the chunks beyond the bytes `received`, and after the last also how the agent failed, or "".
-    Calling it twice with the same arguments does no harm.
+    Returns the chunks not yet `received`, and how the agent failed: "" if it did not, None until the end.
+    Repeating a call with the same arguments does no harm.
     """
     folder, started = _folder(name), time.monotonic()
     os.utime(folder / "lease")
@@ -92,7 +92,7 @@ def report(
 
 
 def read_events(name: str, stream: str, offset: int) -> bytes:
-    """Returns the whole lines of a stream from that offset on."""
+    """Returns the complete lines of an event stream, starting at byte `offset`."""
     rest = b""
     for segment in sorted(_folder(name).glob(f"out/events/{stream}/*.jsonl")):
         with open(segment, "rb") as file:
@@ -103,14 +103,14 @@ def read_events(name: str, stream: str, offset: int) -> bytes:
 
 
 def clear(name: str) -> None:
-    """Removes the node's folder, which makes the watchdog end the agent if that still runs."""
+    """Removes the node's folder, which makes the watchdog end the agent if it is still running."""
     _remove(_folder(name))
 
 
 def unpack(folder: Path) -> None:
     """Unpacks the archive, and points the launch file at the data that came in it."""
     with tarfile.open(folder / "job.tar") as archive:
-        archive.extraction_filter = lambda member, path: member  # it holds the code that is about to run
+        archive.extraction_filter = lambda member, path: member  # trusted: we run its code anyway
         archive.extractall(folder)
     (folder / "job.tar").unlink()
     launch = json.loads((folder / "launch.json").read_bytes())
@@ -127,7 +127,7 @@ def _folder(name: str) -> Path:
 def _listen(host: str) -> socket.socket:
     try:
         return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError:  # the others know this machine by an address that is not its own
+    except OSError:  # the other nodes reach this machine at an address that it can't bind
         return socket.create_server(("", 0))
 
 
@@ -160,7 +160,7 @@ def _note_ending(folder: Path, how: str) -> None:
 
 
 def _remove(folder: Path) -> None:
-    for parent, folders, _ in os.walk(folder):  # a job may leave read-only ones
+    for parent, folders, _ in os.walk(folder):  # a job may leave read-only folders
         for each in folders:
             with contextlib.suppress(OSError):
                 if not os.path.islink(os.path.join(parent, each)):

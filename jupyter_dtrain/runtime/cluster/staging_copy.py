@@ -24,7 +24,7 @@ _LARGEST_WRITE = 4 << 20  # bytes; an upload first asks what is there, which dou
 
 
 class StagingCopier:
-    """Starts that process, and sends it requests from any thread. After one fails, the rest are dropped."""
+    """Starts the copying process and sends it requests from any thread. A failure drops all the rest."""
 
     def __init__(self, bundle: Path, uri: str, env: Mapping[str, str]) -> None:
         """`uri` is --staging's folder `dtrain`, to which all keys are relative."""

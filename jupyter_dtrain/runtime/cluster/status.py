@@ -1,12 +1,12 @@
-"""What a controller adds to the layout of `output.store`, in the job's folder on the head."""
+"""Defines the files that a controller adds to the layout of `output.store`, in the job's folder."""
 
 from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, field
 
-ARCHIVE = "job.tar"  # bundle/, launch.json, job.json and data/
-STATUS = "status.json"  # a `ControllerStatus`, replaced whenever that changes
+ARCHIVE = "job.tar"  # holds bundle/, launch.json, job.json and data/
+STATUS = "status.json"  # holds the latest `ControllerStatus`
 
 
 @dataclass

@@ -96,7 +96,7 @@ def _tensorflow(info: RankInfo) -> dict[str, object]:
     tasks = [_TENSORFLOW_TASKS[node.role] for node in info.launch.nodes]
     cluster: dict[str, list[str]] = {}
     for task, peer in zip(tasks, info.peers):
-        if task != "evaluator":  # it runs no server, and a coordinator would wait for one for ever
+        if task != "evaluator":  # an evaluator runs no server, so a coordinator would wait for ever
             cluster.setdefault(task, []).append(str(peer))
     own = {"type": tasks[info.node], "index": tasks[: info.node].count(tasks[info.node])}
     return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": own})}
@@ -123,6 +123,6 @@ _VARIABLES = {
     "torch": _torch,
     "tensorflow": _tensorflow,
     "jax": _jax,
-    "mpi": _torch,  # beside the launcher's own; code often uses MPI and torch.distributed together
+    "mpi": _torch,  # MPI code often uses torch.distributed too; the launcher adds MPI's variables
     **dict.fromkeys(ENGINES, _driver),
 }

@@ -22,24 +22,22 @@ from .store import drafted
 class Written(NamedTuple):
     """Describes what a job's code did in its working folder. Paths are named as artifacts are."""
 
-    files: dict[str, str]  # with each one's name in the merged tree
+    files: dict[str, str]  # maps each written file to its name in the merged tree
     folders: list[str]  # new and empty
     removed: list[str]
     facts: dict[str, FileFacts]
 
 
 class Downloaded(NamedTuple):
-    """Describes where a download has put its files."""
-
     placed: dict[str, Path]  # where each artifact now is
-    moved: dict[Path, Path]  # where each different file that had its name now is
+    moved: dict[Path, Path]  # the new path of each existing file that was moved aside
 
 
 def merge(by_node: Path, tree: Path, listing: Path | None = None) -> None:
-    """Moves each node's files into `tree`. Of two that differ, the lower node's keeps the name.
+    """Moves each node's files into `tree`. If two files of one name differ, the lower node's keeps the name.
 
-    The newest whole checkpoint, from the store beside `by_node`, comes before them all. `listing` gets what
-    `read_listing` reads. Safe to repeat after an interruption.
+    The newest complete checkpoint, from the store beside `by_node`, takes precedence. `listing` is written
+    for `read_listing`. Safe to repeat after an interruption.
     """
     lay_out(by_node.parent, by_node, tree)
     nodes = sorted(int(name) for name in os.listdir(by_node) if name.isdigit()) if by_node.is_dir() else []
@@ -69,7 +67,7 @@ def merge(by_node: Path, tree: Path, listing: Path | None = None) -> None:
 
 
 def read_listing(listing: Path) -> Written:
-    """Reads what `merge` has listed. Where nodes differ, the lower one counts."""
+    """Reads the listing that `merge` wrote. Where nodes differ, the lower-numbered node wins."""
     written = Written({}, [], [], {})
     for line in reversed(listing.read_bytes().splitlines()) if listing.exists() else ():
         entry = json.loads(line)
@@ -87,7 +85,7 @@ def names(tree: Path) -> list[str]:
 
 
 def download(tree: Path, to: Path, job_id: str) -> Downloaded:
-    """Copies the artifacts into a folder. A different file that has the name of one is moved aside."""
+    """Copies the artifacts into a folder, moving aside any different file that has an artifact's name."""
     done = Downloaded({}, {})
     try:
         to.mkdir(parents=True, exist_ok=True)
@@ -107,7 +105,7 @@ def download(tree: Path, to: Path, job_id: str) -> Downloaded:
 
 
 def describe(done: Downloaded, to: Path) -> list[str]:
-    """Returns a sentence for each file that is not where one would look for it."""
+    """Returns a sentence for each file that a download moved aside or saved under another name."""
     moved = [f"{path} was a different file, which is now {aside}." for path, aside in done.moved.items()]
     placed = ((to / name, path) for name, path in done.placed.items() if path != to / name)
     return [*moved, *(f"{usual} is taken, so the job's file is {path}." for usual, path in placed)]
@@ -120,7 +118,7 @@ def copy_whole(source: Path, target: Path) -> None:
 
 
 def free_place(tree: Path, name: Path, source: Path, tag: str) -> Path:
-    """Returns `tree / name`, or a tagged name if something else is there. It never leads through a link."""
+    """Returns `tree / name`, with `tag` added if the name is taken. The path never goes through a link."""
     place = tree
     for part in name.parts[:-1]:
         place = next(

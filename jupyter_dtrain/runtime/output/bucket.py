@@ -1,4 +1,4 @@
-"""An `OutputStore` in a bucket, reached through the bucket's driver."""
+"""Implements `OutputStore` for a bucket, through the bucket's driver."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from .store import OutputStore, PathStore, Progress, remove_drafts
 
 
 class BucketStore(storage.Location, OutputStore):
-    """Skips a file whose copy is already in place. Every call may raise `StorageError`."""
+    """A store in a bucket. Transfers skip files already in place. Every call may raise `StorageError`."""
 
     def __truediv__(self, name: str) -> BucketStore:
         return BucketStore(f"{self.uri}/{name}")

@@ -28,7 +28,7 @@ class ConsolePrinter:
     def __call__(self, event: Event) -> None:
         if text := _text_of(event):
             tagged = self._tagger.tag(source_of({"node": self._node, **event}), text)
-            with contextlib.suppress(OSError):  # nobody is reading; the event log has it all the same
+            with contextlib.suppress(OSError):  # stdout may be closed; the event log still has the text
                 sys.stdout.buffer.write(tagged.encode(errors="replace"))
                 sys.stdout.buffer.flush()
 

@@ -15,11 +15,11 @@ Runner = Callable[[Callable[[], object]], None]  # runs an action, and decides w
 class DirSync:
     def __init__(self, folder: OutputStore, threads: int = 8) -> None:
         self._folder, self._threads = folder, threads
-        self._sent: dict[Path, tuple[int, int] | None] = {}  # size and time; None if it may be incomplete
-        self._replaced: dict[Path, Path] = {}  # the local files of those that were sent more than once
+        self._sent: dict[Path, tuple[int, int] | None] = {}  # size and mtime; None if the copy may be partial
+        self._replaced: dict[Path, Path] = {}  # the local path of each name that was sent more than once
 
     def update(self, files: Mapping[Path, Path], run: Runner) -> None:
-        """Sends the `files`, given by their names in the folder, and removes those that it sent before."""
+        """Sends new and changed `files`, keyed by name in the folder, and removes obsolete copies."""
         from concurrent.futures import ThreadPoolExecutor  # slow to import, and a local job has no use for it
 
         # A store has no links, so a link to a file becomes that file.
@@ -29,7 +29,7 @@ class DirSync:
             list(pool.map(lambda name: run(lambda: self._send(name, present[name])), present))
 
     def sent(self) -> dict[Path, list[int]]:
-        """Returns each copy's size. One that was replaced also has its checksum, as sizes may be equal."""
+        """Returns each copy's size, plus a checksum if the copy was replaced, as the size may not change."""
         found = {name: [stamp[0]] for name, stamp in dict(self._sent).items() if stamp}
         for name in found.keys() & self._replaced.keys():
             with contextlib.suppress(OSError):
@@ -38,7 +38,7 @@ class DirSync:
 
     def _send(self, name: Path, path: Path) -> None:
         facts = path.stat()  # first, so that a file that grows meanwhile is sent again
-        if name in self._replaced:  # it may have been moved since
+        if name in self._replaced:  # the local file may have been moved since it was sent
             self._replaced[name] = path
         if self._sent.get(name) != (stamp := (facts.st_size, facts.st_mtime_ns)):
             if name in self._sent:

@@ -1,4 +1,4 @@
-"""The `OutputStore` of an agent on a Ray or Dask cluster, whose machines share no disk with the head.
+"""Implements `OutputStore` for an agent on a Ray or Dask cluster, which shares no disk with the head.
 
 Each write is a request file in a local folder: `<id>.json`, with an object's name and the file to send, or
 null to remove the object. The controller collects these through `node_ops.report`, and has each removed
@@ -16,7 +16,7 @@ from .store import OutputStore, PathStore, Progress
 
 
 class RelayStore(OutputStore):
-    """Only writes. An agent need not read: it is never restarted, and the controller brings its commands."""
+    """A write-only store, since a relayed agent never restarts and the controller delivers its commands."""
 
     def __init__(self, requests: Path, name: str = "") -> None:
         self._requests, self._name = requests, name

@@ -1,4 +1,4 @@
-"""The interface through which output, checkpoints and commands travel, and its implementation for a path.
+"""Defines the store through which output, checkpoints and commands travel, and implements it for a path.
 
 Every remote job has this layout, whether its store is a path, a bucket or a folder on a cluster's head:
 
@@ -33,7 +33,7 @@ _DRAFT = ".dtrain-{}.part"
 
 
 class OutputStore(ABC):
-    """Names an object in a store, and all objects below that name. `store / name` names one of those."""
+    """Names an object in a store, and all objects below that name. `store / name` names a child."""
 
     @abstractmethod
     def __truediv__(self, name: str) -> OutputStore: ...
@@ -63,7 +63,7 @@ class OutputStore(ABC):
             return None
 
     def upload(self, path: Path, progress: Progress | None = None) -> None:
-        """Makes a local file the object."""
+        """Stores a local file's content as the object."""
         self.write(path.read_bytes())
 
     def download(self, file: Path) -> None:
@@ -81,7 +81,7 @@ class OutputStore(ABC):
             list(pool.map(lambda name: (self / name).download(folder / name), safe))
 
     def _chunks(self) -> Iterator[bytes]:
-        """Yields the content in parts. A store overrides it so that a large object need not fit in memory."""
+        """Yields the content in parts. Stores override this so that a large object need not fit in memory."""
         yield self.read()
 
 
@@ -107,7 +107,7 @@ class PathStore(OutputStore):
     def sizes(self) -> dict[str, int]:
         found = {}
         for path in (Path(parent, name) for parent, _, names in os.walk(self.path) for name in names):
-            with contextlib.suppress(FileNotFoundError):  # it has just been removed
+            with contextlib.suppress(FileNotFoundError):  # the file has just been removed
                 if not path.match(_DRAFT.format("?" * 32)):
                     found[str(path.relative_to(self.path))] = path.stat().st_size
         return found

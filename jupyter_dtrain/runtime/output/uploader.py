@@ -22,8 +22,8 @@ from .relay import RelayStore
 from .store import ATTRIBUTES, ENDED, STREAMS, OutputStore, PathStore, commands_in
 
 _LARGEST_PIECE = 2 << 20
-_LONGEST_PAUSE = 5  # times the first; a long job would otherwise leave a great many small objects
-_TRIES = 11  # in four minutes, which outlasts a mount's memory of a folder that was not there yet
+_LONGEST_PAUSE = 5  # times the interval; a long job would otherwise leave very many small objects
+_TRIES = 11  # about four minutes, which is longer than a mount caches a missing folder
 
 
 class OutputUploader:
@@ -51,7 +51,7 @@ class OutputUploader:
         self._stream = f"{attempt}-{node}-{self.incarnation}"
         self._lock = threading.Lock()
         self._segment = self._offset = self._pieces = 0
-        self._unsent = b""  # stays the same until it is written, since a failed write may yet have been seen
+        self._unsent = b""  # resent unchanged, since a reader may have seen a write that failed
 
     def earlier_status(self) -> int | None:
         """Returns this node's exit status if it has ended before, and the platform has started it again."""
@@ -76,13 +76,13 @@ class OutputUploader:
             in_background(sync, self._sync.every)
 
     def stop_syncing(self) -> None:
-        """Stops those intervals. Call it before the files are moved, or they would look deleted."""
+        """Stops the periodic sync. Call this before the files are moved, or they would look deleted."""
         self._sync_ended.set()
         with self._syncing:
             pass
 
     def send_checkpoints(self) -> None:
-        """Sends the contents, then the parts that list them. Readers skip a part whose files are missing."""
+        """Sends checkpoint files, then the parts that list them. Readers skip a part with missing files."""
         self._send_folder(f"{self._checkpoints}/{FILES}")
         parts = {Path(path.name): path for path in (self._out / self._checkpoints).glob("*.json")}
         self._folders[self._checkpoints].update(parts, self._persist)
@@ -92,7 +92,7 @@ class OutputUploader:
         self._send_artifacts(_with_attributes(self._out / self._artifacts), self._persist)
 
     def sent_files(self) -> dict[str, list[int]]:
-        """Returns what `DirSync.sent` does, for all that this node has in the store but its events."""
+        """Returns the `DirSync.sent` entries of all of this node's files in the store, except events."""
         return {
             f"{top}/{name}": facts
             for top, folder in self._folders.items()
@@ -110,7 +110,7 @@ class OutputUploader:
 
     def _send_artifacts(self, files: dict[Path, Path], run: Runner) -> None:
         self._folders[self._artifacts].update(files, run)
-        if self._users_copy:  # as one tree, in which the output folder wins, as it does in a download
+        if self._users_copy:  # one merged tree, where the output folder wins, as in a download
             theirs = (name for name in files if name.parts[0] != "notes")
             ordered = sorted(theirs, key=lambda name: name.parts[0] == "output")
             self._users_copy.update({Path(*name.parts[1:]): files[name] for name in ordered}, run)
@@ -118,7 +118,7 @@ class OutputUploader:
     def _run(self) -> None:
         started = time.monotonic()
         while True:
-            with contextlib.suppress(OSError):  # it is tried again on the next turn
+            with contextlib.suppress(OSError):  # the next pass tries again
                 for name in commands_in(self._store):
                     (self._out / name).parent.mkdir(exist_ok=True)
                     (self._out / name).touch()
@@ -166,7 +166,7 @@ def _by_name(folder: Path) -> dict[Path, Path]:
 
 
 def _with_attributes(folder: Path) -> dict[Path, Path]:
-    """Returns the files by names in UTF-8, with a list of those that are renamed, executable or private."""
+    """Returns the files by UTF-8 name, plus an `ATTRIBUTES` file for renamed, executable or private ones."""
     files, unusual = {}, {}
     for name, path in _by_name(folder).items():
         stored = os.fsencode(name).decode(errors="backslashreplace")
@@ -180,5 +180,5 @@ def _with_attributes(folder: Path) -> dict[Path, Path]:
 
 
 def _try_once(action: Callable[[], object]) -> None:
-    with contextlib.suppress(OSError):  # it is tried again on the next turn
+    with contextlib.suppress(OSError):  # the next pass tries again
         action()

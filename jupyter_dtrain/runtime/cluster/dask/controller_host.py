@@ -1,6 +1,6 @@
 """Starts a job's controller from the scheduler, and passes its calls on to the workers. Sent as text.
 
-So the controller needs neither a certificate nor an import of Dask, and no job outlives its scheduler.
+This way the controller needs no certificate and no import of Dask, and no job outlives its scheduler.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .rpc import module
 
 # A bundle of format 1 is run by its own controller. See `backends.migration`.
 _FORMAT_1_SOURCES = "bundle/lib/jupyter_dtrain/runtime/guest/*.py"
-SIZE_BYTES = 8  # before each message, which is a pickle
+SIZE_BYTES = 8  # the size of the length prefix before each pickled message
 _CONTROLLER = (
     "import sys; sys.path.insert(0, sys.argv[1] + '/bundle/lib'); "
     "from jupyter_dtrain.runtime.cluster.dask.controller import main; main(*sys.argv[1:])"
@@ -35,7 +35,7 @@ def frame(message: Any) -> bytes:
 async def run_job(
     scheduler: Any, folder: SchedulerJobFolder, request: dict[str, Any], env: dict[str, str]
 ) -> None:
-    """Returns once the controller has ended, for whatever reason, and its workers are released."""
+    """Runs the job's controller until it ends, for whatever reason, and then releases the job's workers."""
     if sources := {path.stem: path.read_text("utf-8") for path in folder.path.glob(_FORMAT_1_SOURCES)}:
         folder.archive.rename(folder.path / "luggage")
         old_folder = module(sources, "dask_depot").Depot(folder.path)
@@ -78,7 +78,7 @@ async def _run_controller(folder: SchedulerJobFolder, reservation: Reservation, 
                 call = asyncio.ensure_future(
                     _serve(reservation, writer, *pickle.loads(await reader.readexactly(size)))
                 )
-                calls.add(call)  # the loop itself holds them only weakly
+                calls.add(call)  # the event loop holds tasks only weakly
                 call.add_done_callback(calls.discard)
     return await asyncio.to_thread(controller.wait)
 

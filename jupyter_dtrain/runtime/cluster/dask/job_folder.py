@@ -1,4 +1,4 @@
-"""A job's folder on the scheduler's machine, which is also the job's store. Sent as text."""
+"""Manages a job's folder on the scheduler's machine, which is also the job's store. Sent as text."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class SchedulerJobFolder:
     def unpack(self) -> None:
         """Unpacks as much of the archive as the controller needs."""
         with tarfile.open(self.archive) as archive:
-            archive.extraction_filter = lambda member, path: member  # it holds the code that is about to run
+            archive.extraction_filter = lambda member, path: member  # trusted: we run its code anyway
             needed = ("bundle/lib/", "launch.json", "job.json")
             archive.extractall(self.path, [each for each in archive if each.name.startswith(needed)])
 
@@ -34,7 +34,7 @@ class SchedulerJobFolder:
             draft.replace(self.path / name)
 
     def end(self, state: str, error: str = "") -> None:
-        """Records how the job ended, unless that is known. `error` is one that no controller reported."""
+        """Records how the job ended, only once. `error` is a failure that the controller did not report."""
         if not self._ending.exists():
             ending = {"state": state, "error": error, "ended_at": time.time()}
             self.write(self._ending.name, json.dumps(ending).encode())

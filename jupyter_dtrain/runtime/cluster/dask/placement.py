@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-Gpu = tuple[str, str]  # its UUID and its model
-Need = dict[str, Any]  # of one node: `procs`, `gpus` and their `type`
+Gpu = tuple[str, str]  # UUID and model
+Need = dict[str, Any]  # what one node needs: `procs`, `gpus` and the GPUs' `type`
 
 
 class Worker:
@@ -23,7 +23,7 @@ class Placement:
 
 
 def place(needs: Sequence[Need], workers: Sequence[Worker], taken: set[str]) -> list[Placement] | None:
-    """Gives each node its own worker, spread over hosts, preferring earlier ones. Else returns None."""
+    """Gives each node its own worker, or returns None. Spreads over hosts, then prefers earlier workers."""
     placements: dict[int, Placement] = {}
     left, taken, nodes_on_host = list(workers), set(taken), Counter[str]()
     # Nodes that need a certain model, or many GPUs, choose first.

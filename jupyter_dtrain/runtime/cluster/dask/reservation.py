@@ -28,7 +28,7 @@ class NoRoom(Exception):
 
 
 class Reservation:
-    """Holds one job's workers. Other jobs read it, whichever release sent them.
+    """Holds one job's workers. Other jobs, possibly of other jupyter-dtrain releases, read this object.
 
     So its public attributes, `_adaptive_target` and the plugin's `dtrain_booking` must keep their names.
     """
@@ -36,7 +36,7 @@ class Reservation:
     def __init__(self, scheduler: Any, request: dict[str, Any]) -> None:
         self._scheduler, self._request, self.job_id = scheduler, request, request["id"]
         self.seats: list[Placement] = []
-        self.wanted = len(request["needs"])  # workers
+        self.wanted = len(request["needs"])  # number of workers
         self._connections: dict[str, RpcConnection] = {}
         self._gpu_queries: dict[str, asyncio.Future[list[Gpu]]] = {}
         self._short_since = math.inf
@@ -62,7 +62,7 @@ class Reservation:
 
     async def reserve(self) -> str:
         """Returns what the job is waiting for, or "" once each node has a worker."""
-        self._scheduler.idle_since = None  # it counts only tasks, and may be set to close when idle
+        self._scheduler.idle_since = None  # Dask counts only tasks, and may close an idle scheduler
         needs, workers = self._request["needs"], await self._workers()
         if workers is None:
             return "asking the workers for their GPUs"
@@ -157,7 +157,7 @@ class Reservation:
 
 
 async def query_gpus(scheduler: Any, address: str) -> list[Gpu]:
-    with contextlib.suppress(OSError, asyncio.TimeoutError):  # it has just left, or hangs
+    with contextlib.suppress(OSError, asyncio.TimeoutError):  # the worker has just left, or hangs
         connection = await asyncio.wait_for(_open(scheduler, address), _SECONDS_TO_GROW)
         try:
             return list(await asyncio.wait_for(connection.call("gpus"), _SECONDS_TO_GROW))

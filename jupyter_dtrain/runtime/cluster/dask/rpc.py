@@ -1,9 +1,9 @@
-"""An RPC connection to a Dask scheduler or worker, in which it creates a service object of ours.
+"""Opens an RPC connection to a Dask scheduler or worker, and creates one of our service objects there.
 
 That object's code is sent as text, so the server may have another Python, and needs no jupyter-dtrain.
-The object is in no table of the server's, not even `sys.modules`, and goes when the connection does.
-Modules that are sent so may import each other as `from .name import …`, and otherwise only the standard
-library and Dask. They can have no dataclass, which looks its module up.
+The object is not registered in the server, not even in `sys.modules`, and ends with the connection.
+Modules sent as text may import each other as `from .name import …`, and otherwise only the standard
+library and Dask. They can't define a dataclass, which would look its module up in `sys.modules`.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-Sources = dict[str, str]  # by module
+Sources = dict[str, str]  # source text, by module name
 
 _PROTOCOL = 4
 _SECONDS_TO_ACCEPT = 60
-_SENT: Sources = {}  # filled in a copy that has itself arrived as text
+_SENT: Sources = {}  # the sources that came with this module, if it was itself sent as text
 
 
 class RpcError(Exception):
@@ -62,7 +62,7 @@ class RpcConnection:
         from distributed.comm import connect
 
         comm = await connect(address, **connection)
-        comm.allow_offload = False  # Dask's thread for that is gone by the time that exit handlers run
+        comm.allow_offload = False  # Dask's offload thread is gone by the time exit handlers run
         operation = f"dtrain-{os.urandom(8).hex()}"
         setup = (sources_of(factory.partition(":")[0]), "rpc", operation, factory, arguments)
         try:
@@ -96,7 +96,7 @@ class RpcConnection:
 
 
 def install(server: Any, sources: Sources, operation: str, factory: str, arguments: tuple[Any, ...]) -> None:
-    """Creates the service in the server. The caller's next message hands its connection over to it."""
+    """Creates the service in the server. The caller's next message attaches its connection to the service."""
     name, _, class_name = factory.partition(":")
     service = getattr(module(sources, name), class_name)(server, *arguments)
 
@@ -110,7 +110,7 @@ def install(server: Any, sources: Sources, operation: str, factory: str, argumen
 
 
 async def _serve(comm: Any, service: Any) -> None:
-    """Answers calls: coroutines on the server's event loop, and the rest in a thread, not to block it."""
+    """Answers calls. Coroutines run on the server's event loop, and blocking methods in a thread."""
     thread = ThreadPoolExecutor(1, "dtrain")
 
     async def run(method: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:

@@ -1,4 +1,4 @@
-"""The object in the scheduler that the follower's RPC connection calls. Sent as text."""
+"""Serves the follower's RPC calls inside the Dask scheduler. Sent as text."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PREFIX = "dtrain-job-"
 class SchedulerService:
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        # Dask removes that folder when the scheduler closes, and clears up after one that was killed.
+        # Dask removes `local_directory` when the scheduler closes, and clears up after a killed scheduler.
         self._home = Path(scheduler.local_directory)
         self._draft = SchedulerJobFolder(self._home / f"dtrain-draft-{os.urandom(8).hex()}")
 
@@ -32,7 +32,7 @@ class SchedulerService:
         asked = [query_gpus(self._scheduler, address) for address in workers if with_gpus]
         found = await asyncio.gather(*asked, return_exceptions=True)
         return {
-            "id": self._scheduler.id,  # another after each restart
+            "id": self._scheduler.id,  # changes when the scheduler restarts
             "python": platform.python_version(),
             "distributed": distributed.__version__,
             "workers": {
@@ -43,10 +43,10 @@ class SchedulerService:
             "problems": [str(each) for each in found if not isinstance(each, list)],
         }
 
-    # A job's life
+    # Starting, watching and removing jobs
 
     def link_checkpoint(self, references: dict[str, str]) -> list[str]:
-        """Links files of earlier jobs into the next job's bundle. Returns the names of those it found."""
+        """Links files of earlier jobs into the next job's bundle. Returns the names of the linked files."""
         for name, key in references.items():
             _, job_id, _, path = key.split("/", 3)  # jobs/<id>/out/<path>
             self._draft.path.mkdir(mode=0o700, exist_ok=True)
@@ -78,8 +78,8 @@ class SchedulerService:
     def await_change(self, job_id: str, version: int, seconds: float) -> tuple[int, str] | None:
         """Waits for the job's folder to change. Returns None if the scheduler has no such job.
 
-        Otherwise returns the new version, and why the controller has ended, if it could not say so itself.
-        The version is the folder's time, which changes as each of the agents' objects is moved out of it.
+        Otherwise returns the new version, and the error of a controller that ended without reporting one.
+        The version is the folder's mtime, which changes whenever an agent's object is moved into place.
         """
         folder, deadline = self._folder(job_id), time.monotonic() + seconds
         with contextlib.suppress(FileNotFoundError):
@@ -99,7 +99,7 @@ class SchedulerService:
     def jobs(self, job_id: str | None) -> list[dict[str, Any]]:
         found = []
         for path in self._home.glob(f"{_PREFIX}*"):
-            with contextlib.suppress(OSError):  # it is being removed
+            with contextlib.suppress(OSError):  # the folder is being removed
                 if job_id in (None, path.name[len(_PREFIX) :]):
                     found.append(SchedulerJobFolder(path).describe())
         return found

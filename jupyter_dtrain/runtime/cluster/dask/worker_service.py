@@ -1,4 +1,4 @@
-"""The object in a worker that the scheduler calls: runs `node_ops` with that worker's settings. Sent as text.
+"""Runs `node_ops` in a Dask worker for the scheduler, with that worker's settings. Sent as text.
 
 Nothing here is a task, so Dask never runs it again elsewhere, and it takes none of the worker's threads.
 """

@@ -15,11 +15,11 @@ Resources = dict[str, float]
 _TYPE = "accelerator_type:"
 _RAYS_NAMES = {"A10": ("A10", "A10G"), "A100": ("A100", "A100-40G")}
 _SIZED = re.compile(r"(.+)-(\d+)GB")
-_USABLE = 0.9  # of a GPU's nominal memory, which is the least that its driver reports
+_USABLE = 0.9  # a driver reports at least this share of a GPU's nominal memory
 
 
 def bundle_for(needs: Mapping[str, Any], machines: Iterable[Resources]) -> Resources:
-    """Returns a node's bundle. Ray has several names for some GPUs, so it uses this cluster's."""
+    """Returns a node's placement group bundle, with the name that this cluster uses for the GPU model."""
     bundle = {"CPU": 1, **needs}
     if wanted := bundle.pop("accelerator_type", None):
         present = {key[len(_TYPE) :] for machine in machines for key in machine if key.startswith(_TYPE)}
@@ -64,7 +64,7 @@ def describe(nodes: Iterable[Resources], keys: Iterable[str] = ("CPU", "GPU", "m
 
 
 def may_grow(client: Any, group_id: str) -> bool | None:
-    """Tells whether the autoscaler may add nodes for that placement group. None if it does not say."""
+    """Tells whether the autoscaler may add nodes for the placement group, or returns None if unknown."""
     from ray.core.generated.autoscaler_pb2 import GetClusterStatusReply
 
     state = GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=30)).autoscaling_state
@@ -73,7 +73,7 @@ def may_grow(client: Any, group_id: str) -> bool | None:
     status = json.loads(client.internal_kv_get(b"__autoscaling_status", None) or "{}")  # autoscaler v1
     if not (report := status.get("autoscaler_report")):
         return False
-    if all(kind.startswith("node_") for kind in report["active_nodes"]):  # it only watches a fixed cluster
+    if all(kind.startswith("node_") for kind in report["active_nodes"]):  # the cluster has a fixed size
         return False
     return True if report["pending_nodes"] or report["pending_launches"] else None
 

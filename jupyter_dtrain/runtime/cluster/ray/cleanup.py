@@ -1,4 +1,4 @@
-"""A Ray job that removes what another has left on the head. `entrypoint` runs it as a script."""
+"""Removes what a job has left on the Ray head. `entrypoint` runs this script as a Ray job."""
 
 from __future__ import annotations
 

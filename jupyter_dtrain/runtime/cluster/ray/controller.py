@@ -1,4 +1,4 @@
-"""Runs the controller as a Ray job. Ray takes a second to import, so that is done only where it is needed."""
+"""Runs the controller as a Ray job. Ray is imported only where needed, since that takes a second."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _drop_data(archive: Path) -> None:
 
 @contextlib.contextmanager
 def _alone_on_head(jobs: Path) -> Iterator[bool]:
-    """Yields whether this is the one job that may run unreserved there. So a sweep's trials spread out."""
+    """Yields whether this job may run on the head unreserved. Only one may, so a sweep's trials spread."""
     descriptor = os.open(jobs, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -152,4 +152,4 @@ class _Observer:
             for line in (self._folder / name).read_bytes().splitlines():
                 printer(json.loads(line))
         elif name.startswith(f"{CHECKPOINTS}/") and name.endswith(".json"):
-            head.write_index(self._folder)  # so that it can be fetched even if this process is killed
+            head.write_index(self._folder)  # so the checkpoint can be fetched if this process is killed

@@ -1,4 +1,4 @@
-"""The entrypoint of our Ray jobs. It runs as a script, in the working folder that the follower has sent.
+"""Starts each of our Ray jobs. This file runs as a script, in the working folder that the follower sent.
 
 Ray stops a job by signalling every descendant of its entrypoint. So the controller runs as an orphan, where
 its child processes are spared, and this process only passes the signal on and the exit code back.
@@ -14,7 +14,7 @@ import sys
 import threading
 import traceback
 
-_CRASHED = 70  # not 1, which is that of a failed job whose output is safe
+_CRASHED = 70  # not 1, which means that the job failed but its output is safe
 
 
 def main() -> int:

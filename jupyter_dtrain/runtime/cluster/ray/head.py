@@ -1,7 +1,7 @@
-"""What makes the job's folder on a Ray head usable as a store from outside the cluster.
+"""Makes the job's folder on a Ray head usable as a store from outside the cluster.
 
-The dashboard serves that folder's files, but tells no sizes, so the controller keeps an index. It takes no
-file either, so a command travels as a package in the GCS, and the controller writes it into the folder.
+The dashboard serves the folder's files without their sizes, so the controller keeps an index. The dashboard
+can't write there, so a command travels as a GCS package, which the controller writes into the folder.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _indexing = threading.Lock()
 
 
 def write_index(folder: Path, *, final: bool = False) -> None:
-    """Lists all files but events. The `final` index holds the small ones, which saves a request for each."""
+    """Writes an index of all output but events. A `final` index embeds small files, to save requests."""
     with _indexing:
         store, index, room = PathStore(folder), {}, _MOST_INLINE * final
         for top in ("results", "artifacts", CHECKPOINTS):
@@ -38,12 +38,12 @@ def write_index(folder: Path, *, final: bool = False) -> None:
 
 
 def command_package(job_id: str, command: str) -> str:
-    """Returns the package for that kind of command. The name's prefix makes `cleanup` remove it."""
+    """Returns the name of the GCS package for a kind of command. `cleanup` finds it by its prefix."""
     return f"_ray_pkg_dtrain{job_id}{command.partition('/')[0]}.zip"
 
 
 def receive_stack_requests(job_id: str, folder: Path) -> None:
-    """Never returns. It imports Ray, which two threads can't do at once."""
+    """Copies stack requests from the GCS forever. It imports Ray, which two threads can't do at once."""
     time.sleep(_SECONDS_OF_QUIET)
     while True:
         with contextlib.suppress(Exception):  # a busy GCS must not end the job

@@ -20,8 +20,8 @@ from ..controller import NodeLost, Unsatisfiable
 from . import capacity
 
 _HEAD = "node:__internal_head__"
-_SECONDS_TO_AUTOSCALE = 30  # by then, an autoscaler that can add nodes has begun to
-_SECONDS_TO_ANSWER = 5  # for a machine that doesn't answer
+_SECONDS_TO_AUTOSCALE = 30  # an autoscaler that can add nodes starts doing so within this time
+_SECONDS_TO_ANSWER = 5  # how long `report` is retried while an actor is unavailable
 
 
 def _actor_class() -> Any:
@@ -112,7 +112,6 @@ class RayNodes:
                 time.sleep(0.5)
 
     def _place(self) -> None:
-        """Asks Ray for the placement group."""
         self._bundles, options = self._suitable_bundles(), {}
         heads = [node for node in ray.nodes() if node["Alive"] and _HEAD in node["Resources"]]
         spared = {
@@ -126,11 +125,11 @@ class RayNodes:
             options["bundle_label_selector"] = [
                 {"ray.io/node-id": f"!in({','.join(sorted(ids))})"} if ids else {} for ids in avoided
             ]
-        name = f"{self._request['submission_id']}-{os.urandom(2).hex()}"  # a removed one may linger
+        name = f"{self._request['submission_id']}-{os.urandom(2).hex()}"  # a removed group may linger
         self._group = placement_group(self._bundles, "SPREAD", name, **options)
 
     def _place_again(self) -> str:
-        remove_placement_group(self._group)  # with its actors
+        remove_placement_group(self._group)  # this also ends the group's actors
         self._actors, self._descriptions, self._could_fit_at = [], [], time.monotonic()
         self._place()
         return "choosing its nodes"

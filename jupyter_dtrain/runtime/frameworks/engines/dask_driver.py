@@ -25,7 +25,7 @@ def adopt_cluster() -> None:
 
 
 def reconnect() -> Any:
-    """Returns a client that replaces one of the kernel's, or None in a load check, which has no cluster."""
+    """Returns a new client in place of a kernel's client, or None in a load check, which has no cluster."""
     if os.environ.get("DTRAIN_FRAMEWORK") != "dask":
         return None
     import distributed
@@ -79,7 +79,7 @@ def _wrap_client(client_class: Any) -> None:
 
 
 def drop_forwarded_output(client_class: Any) -> None:
-    """Stops clients from repeating every task's `distributed.print` and `warn`. The log has ours already."""
+    """Stops clients from repeating each task's `distributed.print` and `warn`, which the job's log has."""
     for topic in ("print", "warn"):
         client_class._default_event_handlers.pop(topic, None)
 

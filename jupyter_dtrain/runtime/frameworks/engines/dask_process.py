@@ -20,7 +20,7 @@ def main(description: str) -> None:
     process = DaskProcess(**json.loads(description))
     Path(process.folder).mkdir(parents=True, exist_ok=True)
     if process.identity and (secret := os.environ.pop(DASK_SECRET_VARIABLE, "")):
-        from .tls_identity import write_identity  # only an export needs it
+        from .tls_identity import write_identity  # only an export derives its identity on the node
 
         write_identity(Path(process.identity), secret)
     sys.stdout, sys.stderr = _WholeLines(sys.stdout), _WholeLines(sys.stderr)

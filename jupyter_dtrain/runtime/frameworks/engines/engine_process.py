@@ -13,7 +13,7 @@ from ...system.network import host_and_port
 
 PRIVATE_VARIABLE = "DTRAIN_PRIVATE_CLUSTER"  # set in the processes of a cluster that serves only one job
 LOST_HEAD = 75  # the exit status of a process that ended only because the head had gone
-DASK_SECRET_VARIABLE = "DTRAIN_DASK_SECRET"  # if set, the process derives its identity file from this
+DASK_SECRET_VARIABLE = "DTRAIN_DASK_SECRET"  # if set, a process derives its TLS identity from the value
 # As under Dask's nanny: a worker's threads already fill its cores.
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 JOBS_API = ("JobHead", "NodeHead", "StateHead")  # the modules of Ray's dashboard that jobs and /nodes need
@@ -31,15 +31,15 @@ _START = (
 class EngineProcess:
     """Describes one process of a cluster. All may start at once, since each waits for the head.
 
-    It runs until it is signalled, and exits by itself only if it has failed.
+    The process runs until it is signalled, and exits by itself only if it has failed.
     """
 
-    folder: str  # its own, which whoever starts it must remove
-    address: str  # at which the other processes reach its machine
+    folder: str  # the process's own folder, which the caller must remove
+    address: str  # where the other processes reach this process's machine
     head: str  # the address of Ray's head or Dask's scheduler
-    port: int  # of the head
+    port: int  # the head's port
 
-    module: ClassVar[str]  # whose `main` runs it
+    module: ClassVar[str]  # the module whose `main` runs the process
 
     @property
     def ready(self) -> Path:
@@ -55,14 +55,14 @@ class RayNode(EngineProcess):
     """Describes a Ray node. With a dashboard, `folder` may have at most 35 characters, for its sockets."""
 
     is_head: bool = False
-    cpus: int | None = None  # None, here and below: Ray detects it
+    cpus: int | None = None  # None, here and in the next two fields, lets Ray detect the amount
     gpus: int | None = None
     object_store_memory: int | None = None  # bytes, at least 80 million
     resources: dict[str, float] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     dashboard_port: int | None = None  # only for a head; None: no dashboard
-    dashboard_modules: tuple[str, ...] = ()  # each is a process; empty means all nine
-    prints_tasks: bool = False  # it prints its tasks' output itself, and sends none to the driver
+    dashboard_modules: tuple[str, ...] = ()  # each module runs as a process; empty means all nine
+    prints_tasks: bool = False  # the node prints its tasks' output, and sends none to the driver
 
     module = f"{__package__}.ray_process"
 
@@ -71,7 +71,7 @@ class RayNode(EngineProcess):
         return host_and_port(self.head, self.port)
 
     def environment(self, token: str | None) -> dict[str, str]:
-        """Returns the variables that the node needs, as does a driver on the same machine."""
+        """Returns the variables for the node, and for a driver on the same machine."""
         env = {
             "RAY_ADDRESS": self.cluster_address,
             "RAY_AUTH_MODE": "token" if token else "disabled",
@@ -79,7 +79,7 @@ class RayNode(EngineProcess):
             "DASHBOARD_METRIC_PORT": "0",
             "SPT_NOENV": "1",  # a process title would overwrite the variables that the reaper looks for
             "RAY_USAGE_STATS_ENABLED": "0",
-            # Off, Ray stays on loopback. On, it finds its address by routing a socket towards 8.8.8.8.
+            # With 0, Ray stays on loopback. With 1, it finds its address by routing a socket to 8.8.8.8.
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0" if self.address in ("127.0.0.1", "::1") else "1",
             "RAY_DASHBOARD_STARTUP_TIMEOUT_S": str(_TIMEOUT),
             "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": str(_TIMEOUT),
@@ -111,7 +111,7 @@ class DaskProcess(EngineProcess):
         return f"{self.protocol}://{host_and_port(self.head, self.port)}"
 
     def environment(self) -> dict[str, str]:
-        """Returns the variables that the process needs, as does a client on the same machine."""
+        """Returns the variables for the process, and for a client on the same machine."""
         env = {"DASK_SCHEDULER_ADDRESS": self.cluster_address}
         if self.identity:
             files = [

@@ -54,9 +54,9 @@ def ray_resources(node: EngineNode) -> NodeResources:
     )
     defaults = {
         "RAY_CHDIR_TO_TRIAL_DIR": "0",  # so that relative paths mean the same in Train's and Tune's workers
-        "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # it prints every line twice
+        "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # Train's patch prints every line twice
         "RAY_preload_python_modules": f"{__package__}.ray_worker",
-        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it prints a stack dump on a cancel
+        "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # the handler prints a stack dump on a cancel
     }
     env = {name: node.env.get(name, value) for name, value in defaults.items()}
     return NodeResources([ProcessResources("Ray node", process)], {**env, **process.environment(node.secret)})

@@ -22,7 +22,7 @@ from .ray_output import TaskOutput
 
 _TICK = 0.1
 _AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")
-_LOG_CHARACTERS = 2000  # that are shown of a dead process's log
+_LOG_CHARACTERS = 2000  # how much of a dead process's log is shown
 
 
 def main(description: str) -> None:
@@ -101,7 +101,7 @@ def _start(node: RayNode, ports: dict[str, int], children: _Children) -> None:
         "num_cpus": node.cpus,
         "num_gpus": node.gpus,
         "object_store_memory": node.object_store_memory,
-        "resources": {"TPU": 0, **node.resources},  # Ray would ask a metadata server about any that it found
+        "resources": {"TPU": 0, **node.resources},  # Ray asks a metadata server about TPUs it finds
         "labels": node.labels,
         "temp_dir": node.folder,
         "raylet_socket_name": os.path.join(node.folder, "raylet"),  # a socket's path must be short
@@ -125,7 +125,7 @@ def _start(node: RayNode, ports: dict[str, int], children: _Children) -> None:
 def _raylet(command: list[str], agent_port: int | None) -> list[str]:
     """Adjusts the raylet's command to run the dashboard's agent only if it is needed.
 
-    That agent is slow to start, and serves metrics to anyone.
+    The dashboard's agent is slow to start, and serves metrics to anyone.
     """
     if agent_port:
         return [*command, f"--dashboard_agent_listen_port={agent_port}"]

@@ -31,7 +31,7 @@ def write_identity(path: Path, secret: str) -> str:
 def key_and_certificate(secret: str) -> str:
     """Returns a private key and its self-signed certificate, which is also the authority, as one PEM text.
 
-    The text depends on the secret alone, so an export's nodes all get the same without exchanging it.
+    The text depends only on the secret, so an export's nodes get the same identity without exchanging it.
     """
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes

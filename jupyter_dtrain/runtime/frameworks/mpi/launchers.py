@@ -31,7 +31,7 @@ class LaunchContext:
     address: str
     interface: str | None
     scratch: str
-    oversubscribed: bool  # its machine has more ranks than cores
+    oversubscribed: bool  # the node's machine has more ranks than cores
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class OpenMpi(Launcher):
             *(self.path, "--allow-run-as-root", "--leave-session-attached"),
             *("--host", _hosts(procs), "-n", str(sum(procs)), "--map-by", "slot", "--bind-to", "none"),
             *("--mca", "plm_rsh_agent", REMOTE_SHELL, "--mca", "plm_rsh_no_tree_spawn", "1"),
-            *("--mca", "plm_rsh_pass_environ_mca_params", "0"),  # each node has its own
+            *("--mca", "plm_rsh_pass_environ_mca_params", "0"),  # each node has its own MCA settings
             *("--wdir", "/"),
         ]
 
@@ -88,7 +88,7 @@ class Hydra(Launcher):
 
 
 def find_launcher(python: str, env: Mapping[str, str]) -> Launcher:
-    """Returns the launcher, preferring the one beside `python`, as a rank can join only its own library's."""
+    """Returns the launcher, preferring one beside `python`, since it must match the ranks' MPI library."""
     folders = os.pathsep.join([os.path.dirname(python), env.get("PATH", os.defpath)])
     names = [env[LAUNCHER_VARIABLE]] if env.get(LAUNCHER_VARIABLE) else ["mpiexec", "mpirun"]
     path = next(filter(None, (shutil.which(name, path=folders) for name in names)), None)
@@ -114,7 +114,7 @@ def node_of(host: str) -> int:
 
 
 def _host(node: int) -> str:
-    """Returns an alias that nothing connects to. Nodes may share an address, and a name needs DNS."""
+    """Returns a node's alias for MPI, never connected to. Nodes may share an address, and names need DNS."""
     return str(_FIRST_ALIAS + node) if node else "localhost"
 
 

@@ -95,9 +95,9 @@ class MpiWorld:
         return self.slots.keys() == set(self._launch.ranks_of(self._args.node))
 
     def failure(self) -> dict[str, Any] | None:
-        """Returns the launcher's failure, only once.
+        """Returns the fields of a failure event if the launcher has failed, on one call only.
 
-        Once ranks have run it is secondary, and only `mpiexec` counts, since its daemons end with it.
+        Once ranks have run, the failure is secondary, and only `mpiexec` counts, as its daemons end with it.
         """
         code = self._process.returncode if self._process else None
         ran, node = self.has_all_slots(), self._args.node
@@ -151,7 +151,7 @@ class MpiWorld:
             for name, value in request["env"].items()
             if self._env.get(name) != value and name not in _SHIMS_OWN
         }
-        added.update(self._settings)  # Open MPI has replaced these with node 0's
+        added.update(self._settings)  # Open MPI has replaced this node's settings with node 0's
         if descriptors:
             added[shim.PMI_FD_VARIABLE] = str(descriptors[0])
         rank = int(added.get("OMPI_COMM_WORLD_RANK") or added["PMI_RANK"])

@@ -54,7 +54,7 @@ class TaskOutputCollector:
         self._loop, self._process = asyncio.new_event_loop(), os.getpid()
         self._stream, self._done = sys.stdout, threading.Event()
         self._warnings: set[str] = set()
-        self._folders: dict[str, Path] = {}  # a folder for each worker's files
+        self._folders: dict[str, Path] = {}  # temporary folders for received files, by worker
         address = os.environ["DASK_SCHEDULER_ADDRESS"]
         opening = RpcConnection.open(address, connection, _SESSION, environment["job_id"])
         self._session = self._loop.run_until_complete(opening)
@@ -74,7 +74,7 @@ class TaskOutputCollector:
             self._collect(last=False)
             while not self._done.wait(_POLL_SECONDS):
                 self._collect(last=False)
-            self._collect(last=True)  # this may get only the answer to an earlier call
+            self._collect(last=True)  # workers may still be answering an earlier call
             while self._collect(last=True):
                 continue
             self._call("close")
@@ -122,7 +122,7 @@ class TaskOutputCollector:
 
 
 def _merge(folder: Path, output: Path, label: str) -> None:
-    """Moves a worker's files into the output. One that differs from a file of its name gets `label` added."""
+    """Moves a worker's files into `output`, adding `label` to a name that a different file has taken."""
     for path in sorted(filter(Path.is_file, folder.rglob("*"))):
         target = output / path.relative_to(folder)
         if target.exists() and not filecmp.cmp(path, target, shallow=False):

@@ -16,7 +16,7 @@ from typing import Any
 class ProcessHooks:
     """Serves all the jobs in one process, and undoes its changes when the last one leaves.
 
-    Each job brings its own copy of this module, so they find the one instance in `sys.meta_path`.
+    Each job brings its own copy of this module, so jobs find the shared instance in `sys.meta_path`.
     """
 
     def __init__(self) -> None:

@@ -44,7 +44,7 @@ class SchedulerSession:
             await self._scheduler.register_worker_plugin(None, plugin, name=self._name, idempotent=False)
 
     async def collect(self, last: bool) -> dict[str, list[Message]]:
-        """Returns the new messages by worker. A worker that is too busy to answer is in a later result."""
+        """Returns the new messages by worker. A busy worker's messages come with a later call."""
         assert self._job
         for address in self._scheduler.workers.keys() - self._asked.keys():
             self._asked[address] = asyncio.ensure_future(self._ask(address, last))

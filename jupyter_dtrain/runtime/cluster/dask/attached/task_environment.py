@@ -43,7 +43,7 @@ def task_environment(bundle: Path) -> dict[str, Any]:
     return {
         # The attempt's id, since an earlier attempt's plugin may still be there.
         "job_id": f"{launch.job_id}-{launch.attempt + 1}" if launch.attempt else launch.job_id,
-        "modules": {**modules, "jupyter_dtrain": "2"},  # any job's copy of this format will do
+        "modules": {**modules, "jupyter_dtrain": "2"},  # any job's copy of format 2 will do
         "archive": archive,
         "env": {name: os.environ[name] for name in variables if name in os.environ},
         "outputs": outputs,
@@ -55,7 +55,7 @@ def task_environment(bundle: Path) -> dict[str, Any]:
 
 
 def _shipped(bundle: Path, manifest: dict[str, Any]) -> dict[str, Path]:
-    """Returns the top-level modules and packages by name, but for the main script, which goes by value."""
+    """Returns the shipped top-level modules by name, except the main script, which is pickled by value."""
     program = manifest["program"]
     script = bundle / "files" / program["file"] if program["kind"] == "script" else None
     return {

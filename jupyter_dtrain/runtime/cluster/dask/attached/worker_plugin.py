@@ -18,7 +18,7 @@ from typing import Any
 
 from .process_hooks import ProcessHooks
 
-Message = tuple[str, Any]  # "text", "report", "warning" or "file", and its content
+Message = tuple[str, Any]  # the kind ("text", "report", "warning" or "file") and the content
 
 ANNOTATION = "dtrain-job"  # marks each task with its job
 _PART_BYTES = 16 << 20
@@ -35,7 +35,7 @@ class JobPlugin:
         env = {**output, **environment["env"], "DTRAIN_CHANNEL": str(self.folder)}
         self.variables = {os.fsencode(name): os.fsencode(value) for name, value in env.items()}
         self._messages: collections.deque[Message] = collections.deque()
-        self._unfinished: dict[int, str] = {}  # lines, by thread
+        self._unfinished: dict[int, str] = {}  # each thread's incomplete line
         self._files = self._parts_of_files()
 
     async def setup(self) -> None:
@@ -53,7 +53,7 @@ class JobPlugin:
         await asyncio.to_thread(shutil.rmtree, self.folder, ignore_errors=True)
 
     def owns(self, worker: Any, task: Any) -> bool:
-        if self._environment["private"]:  # it then also owns what runs outside a task
+        if self._environment["private"]:  # the job then also owns code that runs outside a task
             return self.worker is not None
         return (
             bool(task) and worker is self.worker and (task.annotations or {}).get(ANNOTATION) == self.job_id
@@ -88,7 +88,7 @@ class JobPlugin:
         for below in self._environment["outputs"].values():
             (self.folder / "output" / below).mkdir(parents=True, exist_ok=True)
         with tarfile.open(fileobj=io.BytesIO(self._environment["archive"])) as archive:
-            archive.extraction_filter = lambda member, path: member  # it holds the code that is about to run
+            archive.extraction_filter = lambda member, path: member  # trusted: we run its code anyway
             archive.extractall(self.folder / "modules")
         for name, wanted in self._environment["versions"].items():
             if (found := version_of(name)) != wanted and not self._environment["private"]:

@@ -20,7 +20,7 @@ from .worker_bootstrap import PREFIX_VARIABLE
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # any `ray.init()` merges this into its runtime_env
 _QUIET, _LONGEST_DRAIN = 1.0, 30  # seconds
 
-# Ray runs this in place of a worker's Python. It is part of every task's description, so it is short.
+# Ray runs this in place of a worker's Python. Keep it short, since every task's description includes it.
 _BOOT = """\
 import os, sys, tempfile
 _, prefix, name, *command = sys.argv
@@ -46,7 +46,7 @@ def initialise(bundle: Path) -> None:
     launch = Launch.read(folder / "launch.json")
     (folder / "worker.py").write_bytes(Path(worker_bootstrap.__file__).read_bytes())
     worker_bootstrap.write_ready(folder, worker_settings(folder, launch, sys.executable, os.environ))
-    # Ray waits only a minute for a worker, so whatever may be slow is done beforehand where it can be.
+    # Ray waits only a minute for a worker to start, so slow setup is done in advance on the current nodes.
     if launch.setup or launch.data or sys.executable != python:
         set_up_other_nodes(python, bundle, prefix)
 

@@ -38,7 +38,7 @@ def worker_settings(folder: Path, launch: Launch, python: str, env: Mapping[str,
 
 
 def set_up_other_nodes(python: str, bundle: Path, prefix: str) -> None:
-    """Sets them up from a subprocess, so that the job's own `ray.init()` is this process's first."""
+    """Sets up the other nodes from a subprocess, so that the job's `ray.init()` is this process's first."""
     code = f"from {__name__} import run_setup_tasks; run_setup_tasks()"
     command = [python, "-c", code, prefix, bundle.parent.name]
     done = subprocess.run(command, cwd=bundle / "lib", stderr=subprocess.PIPE, text=True, errors="replace")
@@ -47,7 +47,7 @@ def set_up_other_nodes(python: str, bundle: Path, prefix: str) -> None:
 
 
 def run_setup_tasks() -> None:
-    """Runs a task on each other node that sets it up. Exits with the first error, after a form feed."""
+    """Runs a setup task on every other node. Exits with the first error, after a form feed."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 NAMESPACE = b"dtrain"
-PREFIX_VARIABLE = "DTRAIN_RAY_PREFIX"  # of the job's keys in the GCS
+PREFIX_VARIABLE = "DTRAIN_RAY_PREFIX"  # holds the prefix of the job's keys in the GCS
 READY = "ready.json"  # in the job's folder on a node: how to start a worker, or why none can be
 _SILENCE = 120  # seconds without a heartbeat, after which the controller counts as dead
 
@@ -49,7 +49,7 @@ def start_worker(prefix: str, name: str, source: str, command: list[str]) -> Non
 def ensure_set_up(prefix: str, name: str, source: str, address: str) -> dict[str, Any]:
     """Sets the job up on this machine unless that is done, and returns the contents of `READY`.
 
-    Its folder has the same path as the driver's, so that absolute paths work too.
+    The job's folder has the same path as on the driver's machine, so that absolute paths work too.
     """
     folder = Path(os.environ.get("DTRAIN_SCRATCH") or tempfile.gettempdir(), name)
     with contextlib.suppress(FileExistsError):
@@ -110,7 +110,7 @@ def _watchdog(folder: Path, prefix: str, address: str, lock: int) -> None:
         file.writelines(itertools.takewhile(bool, map(get, itertools.count())))
     if variables := get("variables"):
         with tarfile.open(folder / "job.tar") as archive:
-            archive.extraction_filter = lambda member, path: member  # it holds the code that is about to run
+            archive.extraction_filter = lambda member, path: member  # trusted: we run its code anyway
             archive.extractall(folder, [each for each in archive if "bundle/lib/" in each.name])
         code = "from jupyter_dtrain.runtime.cluster.ray.attached.node_setup import set_up_node; set_up_node()"
         command, env = [sys.executable, "-c", code, str(folder)], {**os.environ, **json.loads(variables)}
@@ -129,5 +129,5 @@ def _watchdog(folder: Path, prefix: str, address: str, lock: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-if __name__ == "__main__" and not os.fork():  # as an orphan, since a Ray worker kills its children as it ends
+if __name__ == "__main__" and not os.fork():  # detach, since an exiting Ray worker kills its children
     _watchdog(Path(__file__).parent, sys.argv[1], sys.argv[2], int(sys.argv[3]))
