@@ -91,7 +91,7 @@ def installed() -> dict[str, str]:
 
 
 def loadable() -> dict[str, type[Backend[Any]]]:
-    """Returns the installed backends that load, by name. A broken one is reported when it is chosen."""
+    """Returns the installed backends that load, by name. A broken backend is reported when chosen."""
     found = {}
     for name, reference in installed().items():
         with contextlib.suppress(DTrainError):
@@ -102,7 +102,7 @@ def loadable() -> dict[str, type[Backend[Any]]]:
 def all_flags(chosen: str | None = None) -> dict[str, Flag]:
     """Returns the flags of all backends.
 
-    A flag that several have is parsed as the `chosen` backend's, or accepts any value if that one lacks it.
+    A shared flag uses the `chosen` backend's parser, or accepts any value if that backend lacks the flag.
     """
     by_backend = {name: flags_of(backend.Options) for name, backend in loadable().items()}
     found: dict[str, Flag] = {}

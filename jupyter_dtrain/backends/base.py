@@ -23,7 +23,7 @@ OptionsT = TypeVar("OptionsT")
 Request = dict[str, Any]  # the backend's own description of a job; keys with a leading _ are not shown
 ProgressFn = Callable[[str], object]  # shows a line of progress, and raises once the job has been cancelled
 
-RECORD = "job.json"  # beside the launch file
+RECORD = "job.json"  # the job's record, stored beside the launch file
 
 # The keys of a job's description that a backend may or may not support.
 OPTIONAL_FLAGS = frozenset(
@@ -82,9 +82,9 @@ class NodePython:
     """Describes what is known about the nodes' Python before the job starts."""
 
     version: tuple[int, int] | None = None
-    interpreter: str | None = None  # its path, if it is on this machine
-    is_kernels: bool = False  # it is the kernel's, so it has the kernel's packages already
-    is_users: bool = False  # the user chose it, so its packages are compared with the kernel's, not replaced
+    interpreter: str | None = None  # the interpreter's path, if it is on this machine
+    is_kernels: bool = False  # the nodes run the kernel's Python, so they have its packages already
+    is_users: bool = False  # the user chose this Python, so its packages are only compared with the kernel's
     keep: tuple[str, ...] = ()  # distributions that the nodes themselves depend on
 
 
@@ -93,14 +93,14 @@ class Status:
     """Describes an attempt as its backend sees it."""
 
     finished: bool = False  # nothing of the attempt is running, or will run
-    exited_nodes: Mapping[int, str] = field(default_factory=dict)  # how each such node's agent ended
+    exited_nodes: Mapping[int, str] = field(default_factory=dict)  # by node, how its agent ended
     activity: str = ""  # for display only, such as "queued"
     error: str = ""  # a failure that no agent could report, such as a quota; later lines are advice
-    cancelled: bool = False  # by anyone, including in the vendor's console
-    link: str = ""  # to the job in that console
-    details: Mapping[str, str] = field(default_factory=dict)  # about its machines, for the verb `status`
+    cancelled: bool = False  # anyone has cancelled the attempt, perhaps in the vendor's console
+    link: str = ""  # the job's URL in the vendor's console
+    details: Mapping[str, str] = field(default_factory=dict)  # machine facts that the verb `status` shows
     interrupted: bool = False  # the `error` is a preemption or a machine's fault, so --retries applies
-    awaits_submitter: bool = False  # only the machine that submitted the job can move it on
+    awaits_submitter: bool = False  # only the machine that submitted the job can make it progress
 
 
 @dataclass(frozen=True)
@@ -136,9 +136,9 @@ class Cluster:
     name: str
     state: ClusterState
     shape: str = ""  # such as "head + 2 workers × 1 GPU"
-    activity: str = ""  # why it is not ready
-    link: str = ""  # to its dashboard
-    nodes: tuple[str, ...] = ()  # one line for each
+    activity: str = ""  # why the cluster is not ready
+    link: str = ""  # the dashboard's URL
+    nodes: tuple[str, ...] = ()  # one line of description for each node
     ours: bool = True  # made by jupyter-dtrain
 
 
@@ -146,16 +146,16 @@ class Backend(ABC, Generic[OptionsT]):
     """Starts one agent on each of a job's nodes, and brings their output back."""
 
     Options: ClassVar[type[Any]]  # a dataclass whose fields are declared with `spec.flags.flag`
-    supported_flags: ClassVar[frozenset[str]] = frozenset()  # those of `OPTIONAL_FLAGS` that it acts on
+    supported_flags: ClassVar[frozenset[str]] = frozenset()  # the `OPTIONAL_FLAGS` that the backend uses
     roles: ClassVar[frozenset[str]] = frozenset({"primary", "worker", "parameter-server", "evaluator"})
-    ignores_unsupported: ClassVar[bool] = False  # other flags and roles get a note, and not a refusal
+    ignores_unsupported: ClassVar[bool] = False  # unsupported flags and roles get a note, not a refusal
     default_timeout: ClassVar[float | None] = 24 * 3600
-    remote: ClassVar[bool] = True  # its bundles get a load check, and its SDK stays out of the kernel
+    remote: ClassVar[bool] = True  # bundles get a load check, and the SDK stays out of the kernel
     stops_by_itself: ClassVar[bool] = False  # all nodes stop once one has failed, with no `cancel`
     seconds_to_save: ClassVar[float] = 5  # how long a stopped node may take to send its files
     engine: ClassVar[str | None] = None  # "ray" or "dask", if the backend is a cluster of that framework
     audience: ClassVar[tuple[str, ...]] = ()  # the options that say which server a credential is for
-    brings_mpi: ClassVar[bool] = False  # its default image has an MPI launcher
+    brings_mpi: ClassVar[bool] = False  # the default image has an MPI launcher
     poll_seconds: float = 5
 
     def __init__(self, options: OptionsT) -> None:
@@ -196,8 +196,8 @@ class Backend(ABC, Generic[OptionsT]):
         """Returns notes and warnings about the job. May raise `Refused`."""
         return PlanNotes()
 
-    # These run in the follower. A `Refused` from `submit` fails the job. Any other error counts as lost
-    # contact, and the call is made again.
+    # The next methods run in the follower. A `Refused` from `submit` fails the job. Any other error counts as
+    # lost contact, and the call is made again.
 
     @abstractmethod
     def submit(
@@ -214,7 +214,7 @@ class Backend(ABC, Generic[OptionsT]):
 
     @abstractmethod
     def cancel(self, paths: AttemptPaths, request: Request, *, force: bool = False) -> None:
-        """Asks the agents to stop, or with `force` ends them. May be called more than once."""
+        """Asks the agents to stop, or with `force` kills them. May be called more than once."""
 
     def ask_for_stacks(self, paths: AttemptPaths, request: Request, name: str) -> None:
         """Makes the empty file `asks/<name>` appear in each agent's output folder."""
@@ -226,7 +226,7 @@ class Backend(ABC, Generic[OptionsT]):
         May be called more than once. Neither `status` nor `read` is called afterwards.
         """
 
-    # These run in a short-lived process.
+    # The next methods run in a short-lived process.
 
     @abstractmethod
     def diagnose(self, spec: JobSpec) -> list[Check]:
@@ -250,7 +250,7 @@ class SupportsDiscovery(Protocol):
     """A backend whose jobs can be listed and followed from other machines."""
 
     def discover(self, job_id: str | None) -> list[dict[str, Any]]:
-        """Returns recent attempts, or that one, each with `record`, `state`, `started_at` and `ended_at`."""
+        """Returns recent attempts, or `job_id`'s, with `record`, `state`, `started_at` and `ended_at`."""
 
     def adopt(self, paths: AttemptPaths, request: Request) -> None:
         """Fetches the bundle and the launch file of an attempt that `discover` has found."""
@@ -281,7 +281,7 @@ class SupportsClusters(Protocol):
     def cluster_up(
         self, request: Request, secrets: Mapping[str, str], wait: bool, progress: ProgressFn
     ) -> Cluster:
-        """Creates the cluster. With `wait`, reports why it is not ready until it is."""
+        """Creates the cluster. With `wait`, blocks until it is ready, and reports what it is waiting for."""
 
     def clusters(self, name: str | None) -> list[Cluster]:
         """Returns all clusters, or the named one with its nodes. Raises `Refused` for an unknown name."""
@@ -295,20 +295,20 @@ class Sdk:
     """Describes the SDK that a backend needs."""
 
     title: str  # such as "Oracle's SDK"
-    distribution: str  # whose version `doctor` shows
+    distribution: str  # the package whose version `doctor` shows
     modules: tuple[str, ...]
     install_command: str
 
     def is_installed(self) -> bool:
-        """Tells whether all its modules are there, without importing them."""
+        """Tells whether all the SDK's modules are installed, without importing them."""
         try:
             return all(map(find_spec, self.modules))
-        except ImportError:  # not even the namespace above one, such as `google.cloud`
+        except ImportError:  # a parent package, such as `google.cloud`, is missing too
             return False
 
 
 class BackendAttempt(ABC):
-    """Runs one attempt for a `LazyBackend`. Each method does what the backend's of that name does."""
+    """Runs one attempt for a `LazyBackend`. Each method implements the `Backend` method of the same name."""
 
     @abstractmethod
     def submit(self, secrets: Mapping[str, str], progress: ProgressFn) -> None: ...
@@ -332,13 +332,13 @@ class BackendAttempt(ABC):
         """Does nothing, unless something was made for this attempt alone."""
 
     def adopt(self) -> None:
-        raise NotImplementedError  # only an attempt that `discover` can find needs it
+        raise NotImplementedError  # only attempts that `discover` can find implement this method
 
 
 class LazyBackend(Backend[OptionsT], SupportsDiscovery):
-    """Only plans, and leaves each attempt to a `BackendAttempt`, which --help and the kernel never import."""
+    """Plans jobs, and delegates each attempt to a `BackendAttempt` that --help and the kernel never load."""
 
-    name: ClassVar[str]  # as --backend gives it
+    name: ClassVar[str]  # the value of --backend
     sdk: ClassVar[Sdk | None] = None
 
     def __init__(self, options: OptionsT) -> None:
@@ -347,7 +347,7 @@ class LazyBackend(Backend[OptionsT], SupportsDiscovery):
 
     @abstractmethod
     def open_attempt(self, paths: AttemptPaths, request: Request) -> BackendAttempt:
-        """Returns the object that runs the attempt. It is called once for each. Import the SDK here."""
+        """Returns the object that runs the attempt. Called once per attempt. Import the SDK here."""
 
     @abstractmethod
     def checks(self, spec: JobSpec) -> Iterable[Check]:

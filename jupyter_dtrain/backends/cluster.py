@@ -1,4 +1,4 @@
-"""The follower's side of a job on a Ray or Dask cluster. `runtime.cluster` is the other side."""
+"""Implements the follower's side of a job on Ray or Dask. `runtime.cluster` is the cluster's side."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def place_data(source: Source) -> Source:
 def agents_variables(
     paths: AttemptPaths, secrets: Mapping[str, str], staging: str | None = None
 ) -> dict[str, str]:
-    """Returns the secrets, and the settings that reach the job's buckets. All must travel as secrets do."""
+    """Returns the secrets, and the settings for the job's buckets. All of them must be sent as secrets."""
     sources = [*Launch.read(paths.launch).data.values(), *([Source(staging)] if staging else [])]
     return {**credentials_to_lend(sources, os.environ, all_settings=True), **secrets}
 
@@ -45,12 +45,12 @@ def agents_variables(
 def controller_request(
     paths: AttemptPaths, request: Request, staging: Staging | None, references: Mapping[str, str]
 ) -> Request:
-    """Adds what every controller needs. `references` are the bundle's files that the archive leaves out."""
+    """Returns the request for a controller. `references` are the bundle's files that the archive omits."""
     return {**request, "id": paths.id, "bucket": staging and str(staging.shared), "references": references}
 
 
 def pack_archive(paths: AttemptPaths, references: Collection[str] = ()) -> Path:
-    """Writes one archive of all that a node needs, but for the bundle's files that go by reference."""
+    """Writes one archive of everything that a node needs, except the bundle's files in `references`."""
     bundle = [(name, path) for name, path in archives.members(paths.bundle) if name not in references]
     paths.private.mkdir(exist_ok=True)
     with tarfile.open(paths.private / ARCHIVE, "w", dereference=True) as archive:
@@ -93,7 +93,7 @@ def is_staged(staging: Staging) -> bool:
 
 
 def fetch_staged_job(staging: Staging, paths: AttemptPaths) -> None:
-    """Does what `fetch_job` does, for a Ray job whose cluster is gone."""
+    """Fetches the bundle and the launch file from --staging, for a Ray job whose cluster is gone."""
     if (staging.job / migration.ARCHIVE).exists():
         fetch_job(staging.job, paths)
     else:
@@ -110,7 +110,7 @@ class ClusterAttempt(BackendAttempt):
 
     def __init__(self, paths: AttemptPaths, request: Request) -> None:
         self.paths, self.request = paths, request
-        # It is made before the job is sent. Without it, the cluster need not be asked.
+        # A marker file, made before the job is sent. If it is missing, the cluster need not be asked.
         self._offered = paths.private / "offered"
 
     @property
@@ -127,28 +127,28 @@ class ClusterAttempt(BackendAttempt):
 
 
 class ClusterOutput:
-    """Downloads a job's output together with its controller's status, which never gets ahead of it."""
+    """Downloads a job's output and its controller's status. The status is never newer than the output."""
 
     def __init__(self, paths: AttemptPaths, staging: Staging | None = None) -> None:
         self._paths, self._staging, self._saved = paths, staging, PathStore(paths.private / STATUS)
 
     @property
     def begun(self) -> bool:
-        """Whether anything of the job has arrived."""
+        """Tells whether any status or event of the attempt has been downloaded."""
         return bool(self._saved_status()) or any(self._paths.out.glob(f"events/{self._paths.attempt}-*-0"))
 
     @property
     def status(self) -> Status:
         saved = self._saved_status() or ControllerStatus()
         exited = {int(node): how or "never started" for node, how in saved.exited.items()}
-        if saved.cancelled or saved.error:  # which says more than its nodes could
+        if saved.cancelled or saved.error:  # a cancel or an error explains more than the nodes' exits do
             exited = {}
         return Status(saved.finished, exited, saved.activity, saved.error, saved.cancelled)
 
     def update(self, store: OutputStore, *, controller_is_gone: bool = False) -> bool:
-        """Fetches what is new. Returns False if there is more than one turn could fetch.
+        """Fetches new output and status. Returns False if `_SECONDS_A_TURN` ran out before the last event.
 
-        Files are fetched once nothing more will come, which a controller that is gone can't announce.
+        Files are fetched only once the controller reports that the job has finished, or is itself gone.
         """
         if self.status.finished:
             return True
@@ -165,7 +165,7 @@ class ClusterOutput:
         return True
 
     def status_from_staging(self, *, controller_is_gone: bool = True) -> Status | None:
-        """Updates from the copy in --staging. Returns None if all of that is read, and holds no end."""
+        """Returns the status from --staging, or None if that copy is fully read and shows no end."""
         if staging := self._staging:
             store = staging.job if migration.is_format_1(self._paths) else staging.out
             if not self.update(store, controller_is_gone=controller_is_gone):

@@ -1,4 +1,4 @@
-"""Sends commands to a running job, by writing them into its store. For `local`, that is `out` itself."""
+"""Sends commands to a running job, by writing them into its store. A local job's store is `out`."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ _MOST_AT_ONCE = 64  # pieces of one stream
 
 
 class OutputDownloader:
-    """Downloads output. Its only state is the files in `out`, so it may be killed, or change stores."""
+    """Downloads output. All state is in `out`, so a download can resume after a kill or in another store."""
 
     def __init__(self, store: OutputStore, out: Path) -> None:
         self._store, self._out = store, out
@@ -42,8 +42,8 @@ class OutputDownloader:
     def fetch_files(self, staged: OutputStore | None = None) -> None:
         """Fetches results, artifacts and the newest checkpoint, once the attempt has ended.
 
-        Give `staged`, the attempt's store in --staging, if a retry may follow. The checkpoint's contents that
-        are there are then not downloaded, until `fetch_deferred` finds that no later ones have replaced them.
+        Give `staged`, the attempt's store in --staging, if a retry may follow. Checkpoint files that are in
+        `staged` are then left to `fetch_deferred`, which downloads only those that no retry has replaced.
         """
         for name in ("results", "artifacts"):
             (self._store / name).download_all(self._out / name)
@@ -51,7 +51,7 @@ class OutputDownloader:
             _restore_attributes(node)
         folder = self._store / CHECKPOINTS
         checkpoints = CheckpointStore(sizes := folder.sizes(), lambda name: (folder / name).read())
-        needed = set(checkpoints.needed())  # not what is superseded, or what a lost node left unfinished
+        needed = set(checkpoints.needed())  # omits superseded files, and a lost node's unfinished ones
         if staged and needed:
             wanted = {path: sizes[path] for path in deferrable(checkpoints)}
             needed -= self._defer(wanted, staged / CHECKPOINTS)
@@ -59,16 +59,16 @@ class OutputDownloader:
             folder.download_all(self._out / CHECKPOINTS, needed)
 
     def _defer(self, sizes: Mapping[str, int], staged: OutputStore) -> set[str]:
-        """Notes which of those checkpoint files are whole in `staged`, and returns their paths."""
+        """Records which checkpoint files in `sizes` are complete in `staged`, and returns their paths."""
         try:
             found = {path: (size, str(staged)) for path, size in staged.sizes().items() & sizes.items()}
-        except DTrainError:  # then they are fetched from the head
+        except DTrainError:  # the caller then fetches the files from the cluster's head
             return set()
         PathStore(self._out / DEFERRED).write(json.dumps(read_deferred(self._out) | found).encode())
         return set(found)
 
     def _fetch_stream(self, name: str, readers: ThreadPoolExecutor, deadline: float) -> bool:
-        """Saves each piece as a local segment, so that their count says where to go on."""
+        """Saves a stream's new pieces as local segments. The number of segments says where to resume."""
 
         def read(number: int) -> bytes | None:
             return (self._store / str(segment_path(Path("events", name), number))).read_if_present()
@@ -90,7 +90,7 @@ class OutputDownloader:
 def fetch_deferred(paths: AttemptPaths, *, cancelled: bool) -> None:
     """Downloads, as the job ends, the checkpoint contents that were left in --staging and still matter.
 
-    Raises while they can't be read. A `cancelled` job waits only for an error that may pass by itself.
+    Raises while the files can't be read. For a `cancelled` job, a permanent error only adds a warning.
     """
     deferred = read_deferred(paths.out)
     needed = deferred.keys() & with_deferred(paths.out).needed()
@@ -115,7 +115,7 @@ def fetch_deferred(paths: AttemptPaths, *, cancelled: bool) -> None:
 
 def add_warning(paths: AttemptPaths, text: str) -> None:
     """Puts a warning on the job's card."""
-    # As a later incarnation, so that the stream is never one that has yet to be downloaded.
+    # Write as a later incarnation, so as not to take the name of a stream that has yet to be downloaded.
     events = EventWriter(paths.out, 0, paths.attempt, first_incarnation=1)
     events.write("warning", text=text)
     events.close()
@@ -123,7 +123,7 @@ def add_warning(paths: AttemptPaths, text: str) -> None:
 
 def _restore_attributes(node: Path) -> None:
     """Gives a node's artifacts the modes and names that the store could not hold."""
-    with contextlib.suppress(OSError, ValueError):  # usually there are none
+    with contextlib.suppress(OSError, ValueError):  # usually there is no attributes file
         for stored, (name, mode) in json.loads((node / ATTRIBUTES).read_bytes()).items():
             if is_safe_name(stored) and is_safe_name(name) and (node / stored).is_file():
                 (node / stored).chmod(mode & 0o755 | 0o600)

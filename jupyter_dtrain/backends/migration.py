@@ -1,9 +1,9 @@
-"""Reads and commands the jobs of format 1, which run the runtime of release 3b5259a from their own bundles.
+"""Follows and controls jobs of format 1, which run the runtime of release 3b5259a from their own bundles.
 
 On every backend, their agents look for stack requests under other names. On Ray and Dask, their output is a
-row of files `NNNNNN.parcel`, each with a line of JSON and then byte ranges of the files in `out`. Those are
+series of files `NNNNNN.parcel`, each with a line of JSON and then byte ranges of files in `out`. Parcels are
 in the job's folder on a Ray head, and otherwise in its `depot/`. The job's archive is `luggage`. An attempt
-that has yet to be sent is run by its bundle's controller too: on Dask, `controller_host` starts that.
+that has yet to be sent is run by its bundle's controller too: on Dask, `controller_host` starts it.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def has_output(job: OutputStore) -> bool:
 
 
 def saved_status(paths: AttemptPaths) -> ControllerStatus | None:
-    """Returns the status as of the last parcel that has been fetched, if any has."""
+    """Returns the status as of the last fetched parcel, or None if no parcel has been fetched."""
     if not (saved := PathStore(paths.private / _CURSOR).read_if_present()):
         return None
     state = json.loads(saved)["state"]
@@ -71,7 +71,7 @@ def fetch_output(job: OutputStore, paths: AttemptPaths, seconds: float) -> bool:
     number = json.loads(cursor.read_if_present() or "{}").get("next", 0)
     for folder in _FOLDERS:
         while parcel := _parcel(job, folder, number):
-            state, number = _apply(parcel, paths), number + 1  # applying one twice does no harm
+            state, number = _apply(parcel, paths), number + 1  # a parcel may safely be applied twice
             cursor.write(json.dumps({"next": number, "state": state}).encode())
             if time.monotonic() > deadline:
                 return False
@@ -94,7 +94,7 @@ def _apply(parcel: bytes, paths: AttemptPaths) -> object:
             with open(
                 os.open(paths.out / name, os.O_WRONLY | os.O_CREAT, mode & 0o777 | 0o600), "wb"
             ) as file:
-                if not offset and not name.startswith("events/"):  # an earlier attempt's may be longer
+                if not offset and not name.startswith("events/"):  # an old attempt's file may be longer
                     file.truncate()
                 file.seek(offset)
                 file.write(parcel[start : start + size])

@@ -1,7 +1,7 @@
 """Runs a job on a Ray or Dask cluster that is started for it alone, on this machine.
 
 A detached process, the backend's `private_main`, starts the cluster, runs the job and stops the cluster, with
-or without a follower. The two share the controller's store, which is in the job's own folder.
+or without a follower. The process and the follower share the controller's store, in the job's folder.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ LOOPBACK = "127.0.0.1"
 
 
 class PrivateAttempt(ClusterAttempt):
-    """Implements the follower's side. `module` is the detached process's."""
+    """Starts and follows a job on a private cluster. `module` is what the detached process runs."""
 
     def __init__(self, paths: AttemptPaths, request: Request, module: str) -> None:
         super().__init__(paths, request)
@@ -109,22 +109,22 @@ def serve(run_job: Callable[[AttemptPaths, Request, Mapping[str, str]], None]) -
 
 
 class Nodes:
-    """Starts the cluster's processes, and on exit kills them and all that they have started."""
+    """Starts the cluster's processes, and on exit kills them and their descendants."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.mark = f"{PRIVATE_VARIABLE}={folder}"  # in the environment of each
+        self.mark = f"{PRIVATE_VARIABLE}={folder}"  # in the environment of each of the cluster's processes
         self._started: list[tuple[EngineProcess, subprocess.Popen[bytes], IO[bytes]]] = []
 
     def start(self, node: EngineProcess, env: Mapping[str, str]) -> None:
-        # The log has no name, since nothing masks the secrets that a task's child process may print.
+        # The log is an unnamed file, since nothing masks the secrets that a task's child process may print.
         log = tempfile.TemporaryFile()  # noqa: SIM115
         env = {**env, PRIVATE_VARIABLE: str(self.folder)}
         process = start_detached(node.command(sys.executable), log.fileno(), env=env, cwd="/")
         self._started.append((node, process, log))
 
     def are_ready(self) -> bool:
-        """Tells whether all have joined the cluster. Raises if one has exited."""
+        """Tells whether all nodes have joined the cluster. Raises if a node has exited."""
         for _, process, log in self._started:
             if process.poll() is not None:
                 log.seek(0)

@@ -1,12 +1,12 @@
-"""A job's place in --staging, which is a bucket or a folder that the nodes can reach.
+"""Stores a job's files in --staging, which is a bucket or a folder that the nodes can reach.
 
 STAGING/dtrain/blobs/<hash>    large files, shared by jobs
 STAGING/dtrain/data/<hash>/    local folders that --data names
-STAGING/dtrain/uses/<id>       what a job needs of those two, and of other jobs' checkpoints
+STAGING/dtrain/uses/<id>       the blobs, data and other jobs' checkpoint files that a job needs
 STAGING/dtrain/secrets/<id>    encrypted, until the job ends
 STAGING/dtrain/jobs/<id>/      the record, the rest of the bundle, and out/, which is the job's store
 
-A key is a path below STAGING/dtrain. What a job's `uses` names stays until that job is deleted too.
+A key is a path below STAGING/dtrain. A key in a job's `uses` file is kept until that job is deleted.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ _SHARED_KEY = re.compile(rf"(blobs|data)/[0-9a-f]{{32}}|{_CHECKPOINT_KEY}$")
 
 def checkpoint_references(paths: AttemptPaths) -> dict[str, str]:
     """Returns, by name in the bundle, the key at which an earlier attempt stored each checkpoint file."""
-    if migration.is_format_1(paths):  # its controller takes none
+    if migration.is_format_1(paths):  # a format 1 controller accepts no references
         return {}
     job_id, origins = origins_of(paths.bundle / CHECKPOINTS)
     references = {}
@@ -62,7 +62,7 @@ def may_defer_checkpoint(paths: AttemptPaths) -> bool:
 
 class Staging:
     def __init__(self, root: str, attempt_id: str) -> None:
-        """`root` is the value of --staging: a bucket's URI, or an absolute path."""
+        """Locates an attempt's files under `root`, which is --staging: a bucket's URI or an absolute path."""
         self._id = attempt_id
         self.shared = open_store(root) / "dtrain"
         self.job = self.shared / "jobs" / attempt_id
@@ -74,7 +74,7 @@ class Staging:
     def jobs_with_secrets(root: str) -> set[str]:
         return set((open_store(root) / "dtrain/secrets").sizes())
 
-    # To the store
+    # Uploading
 
     def put(
         self, paths: AttemptPaths, uploads: Iterable[str], progress: ProgressFn
@@ -101,7 +101,7 @@ class Staging:
         return rest
 
     def reference_checkpoint(self, paths: AttemptPaths) -> dict[str, str]:
-        """Keeps the checkpoint's files that are here already from being deleted, and returns their keys."""
+        """Protects the checkpoint files that are already in staging from deletion, and returns their keys."""
         wanted = checkpoint_references(paths)
         self._declare_uses(paths, wanted, {})
         folders = {key.rpartition("/")[0] for key in wanted.values()}
@@ -114,11 +114,11 @@ class Staging:
         return found
 
     def _declare_uses(self, paths: AttemptPaths, blobs: Mapping[str, str], data: Mapping[str, str]) -> None:
-        """Marks those keys as in use. Call it before looking for them, so that a `delete` spares them."""
+        """Marks keys as in use. Call it before checking that they exist, so that a `delete` spares them."""
         self._uses.write(json.dumps({"blobs": blobs, "data": data}).encode())
-        paths.private.mkdir(exist_ok=True)  # from here on, there is something to remove
+        paths.private.mkdir(exist_ok=True)  # the folder shows that staging has files to remove
 
-    # From the store
+    # Downloading and removing
 
     def fetch_events(self, out: Path) -> None:
         OutputDownloader(self.out, out).fetch_events()
@@ -133,7 +133,7 @@ class Staging:
                 (self.shared / key).download(paths.bundle / name)
 
     def remove(self) -> None:
-        """Removes what the job has here, and what it alone still used. What other jobs use stays."""
+        """Removes the job's staged files and the shared files that it used, except what other jobs use."""
         with contextlib.suppress(storage.NoBucket):
             self.secrets.remove()
             used, others, kept = _keys_in([self._uses]), set[str](), set[str]()
@@ -143,7 +143,7 @@ class Staging:
             for key in used - kept:
                 if not key.startswith("jobs/"):
                     (self.shared / key).remove()
-            # A job without `uses` has been deleted, and has left only the checkpoint files that were in use.
+            # A checkpoint's owner with no `uses` file was deleted earlier, except for files then in use.
             owners = {key.split("/")[1] for key in used if key.startswith("jobs/")}
             for job_id in {self._id, *(owners - others)}:
                 self._remove_except(f"jobs/{job_id}", kept)

@@ -79,7 +79,7 @@ class BaseBuilder:
 def _write_context(folder: Path, bundle: Path, packages: Packages) -> Path:
     top = folder / "dtrain"
     write_environment(bundle, Launch("", "none", (), packages=packages), top / "environment")
-    # The base image's user, who may be anyone, must be able to read these and write the cache.
+    # The base image's user, who may be anyone, must be able to read these files and write the cache.
     for path in (top, *top.rglob("*")):
         path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
     (top / "cache").mkdir()

@@ -66,7 +66,7 @@ class RegistryConnection:
             response = attempt()
         if response.status_code == HTTPStatus.UNAUTHORIZED and self._is_registry(response.url):
             with self._renewing:
-                if self._authorization == offered:  # otherwise another thread has just renewed it
+                if self._authorization == offered:  # otherwise another thread has just renewed the token
                     self._authenticate(response.headers.get("WWW-Authenticate", ""))
             response = attempt()
         if not response.ok and response.status_code not in tolerate:
@@ -112,7 +112,7 @@ class RegistryConnection:
         return refused and "HTTPS" in response.text
 
     def _authenticate(self, challenge: str) -> None:
-        self._login = find_login(self._image, self._credentials)  # each time, since cloud tokens expire
+        self._login = find_login(self._image, self._credentials)  # not cached, since cloud tokens expire
         given = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(challenge)}
         if challenge.lower().startswith("bearer") and "realm" in given:
             self._authorization = f"Bearer {self._token(given['realm'], given.get('service'))}"

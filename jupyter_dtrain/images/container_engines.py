@@ -59,10 +59,10 @@ class ContainerEngine:
 
     def build(self, dockerfile: Dockerfile, tag: str, platform: str | None = None) -> None:
         options = [f"--platform={platform}"] if platform else []
-        # Pull these first, because --tls-verify=false on the build would apply to every registry.
+        # Pull plain-HTTP images first, since --tls-verify=false on the build would apply to every registry.
         for image in filter(self._plain_http, dockerfile.images()):
             self.pull(image, *options)
-        if self.name == "docker":  # the others do this themselves. Names only: a value may hold a password.
+        if self.name == "docker":  # other engines pass proxies on. Names only: a value may hold a password.
             options += [f"--build-arg={name}" for name in _PROXY_VARIABLES if name in os.environ]
         if dockerfile.base:
             options.append(f"--build-arg=BASE={dockerfile.base}")
@@ -88,7 +88,7 @@ class ContainerEngine:
             return
         own = docker_folder()
         settings = read_settings(own / "config.json")
-        settings.pop("credsStore", None)  # it would override the logins in the file
+        settings.pop("credsStore", None)  # a credential store would override the logins in the file
         helpers = settings.get("credHelpers") or {}
         settings["credHelpers"] = {host: helper for host, helper in helpers.items() if host not in logins}
         entries = {server_name(host): login.as_entry() for host, login in logins.items()}

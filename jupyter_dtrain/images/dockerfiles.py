@@ -26,7 +26,7 @@ class Dockerfile:
 
     path: Path
     text: str
-    base: Reference | None  # the value for `ARG BASE`, if the file has that with no default
+    base: Reference | None  # the value for `ARG BASE`, if the file declares it with no default
 
     @classmethod
     def read(cls, path: Path, base: Reference | None) -> Dockerfile:
@@ -80,7 +80,7 @@ class Dockerfile:
         return [os.path.normpath(line.strip()).lstrip("/") for line in lines if line.strip()]
 
     def _walk(self, name: str, ignored: list[str]) -> Iterator[str]:
-        """Yields a path and all below it, less what is surely ignored. Doubt costs only a needless build."""
+        """Yields a path and all below it, unless surely ignored. An extra file at worst causes a rebuild."""
         same_depth = (pattern for pattern in ignored if pattern.count("/") == name.count("/"))
         has_exceptions = any(pattern.startswith("!") for pattern in ignored)
         if name != "." and not has_exceptions and any(fnmatch.fnmatchcase(name, each) for each in same_depth):

@@ -108,7 +108,7 @@ def split(bundle: Path, cache: Path) -> list[LayerContent]:
 
 
 def fingerprint(path: Path) -> str:
-    """Returns a file's executable bit and content hash, which is all that a layer keeps but its name."""
+    """Returns a file's executable bit and content hash. Apart from its name, a layer keeps nothing else."""
     if not path.is_file():
         return ""
     with path.open("rb") as file:

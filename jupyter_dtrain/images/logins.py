@@ -24,7 +24,7 @@ _HELPER_SECONDS = 60
 class RegistryLogin:
     user: str
     secret: str = field(repr=False)
-    origin: str  # where it was found, for messages
+    origin: str  # where the login was found, for messages
 
     @property
     def is_refresh_token(self) -> bool:
@@ -105,7 +105,7 @@ def _covers(name: str, image: Reference) -> bool:
 
 
 def _ask_helper(program: str, host: str) -> RegistryLogin | None:
-    """Asks a credential helper for a login. Any failure gives None, since a public image needs none."""
+    """Asks a credential helper for a login. Any failure gives None, since a public image needs no login."""
     try:
         done = subprocess.run(
             [program, "get"], input=server_name(host).encode(), capture_output=True, timeout=_HELPER_SECONDS

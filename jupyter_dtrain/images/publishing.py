@@ -23,7 +23,7 @@ _ENTRYPOINT_SETTINGS = {"Entrypoint": ["python3", JOB_FOLDER], "Cmd": None, "Wor
 
 
 def pin(reference: str, *, credentials: Credentials | None = None) -> str:
-    """Returns an image's name by digest. Unlike a tag, that always means the same image."""
+    """Returns an image's name by digest. Unlike a tag, a digest always means the same image."""
     image = Reference.parse(reference)
     with closing(Repository(image, credentials)) as repository:
         return str(image.at(image.digest or repository.digest(image.version)))

@@ -115,7 +115,7 @@ class Repository:
         return content
 
     def _wrong_platform(self, platforms: list[str]) -> ImageError:
-        offered = ", ".join(sorted(set(platforms) - {"unknown/unknown"}))  # those are attestations
+        offered = ", ".join(sorted(set(platforms) - {"unknown/unknown"}))  # attestations have no platform
         return ImageError(f"{self.name} is for {offered}. Choose an image for {PLATFORM}.")
 
     def _download(self, digest: str) -> Iterator[bytes]:

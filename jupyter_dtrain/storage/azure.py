@@ -17,7 +17,7 @@ from .errors import Classified, ErrorKind, NoBucket
 from .hosts import is_loopback
 from .store import CONNECT_SECONDS, SILENCE_SECONDS, ObjectInfo, Store
 
-logging.getLogger("azure").addHandler(logging.NullHandler())  # else it prints each error that it raises
+logging.getLogger("azure").addHandler(logging.NullHandler())  # or the SDK prints each error that it raises
 
 T = TypeVar("T")
 
@@ -87,7 +87,7 @@ class AzureStore(Store):
 
     def _client(self, container: Container, expired: Any = None) -> Any:
         with self._connecting:
-            if self._clients.get(container) in (None, expired):  # else another thread has renewed it
+            if self._clients.get(container) in (None, expired):  # else another thread has a new client
                 self._clients[container] = self.client_for(
                     container, self._credential(container), **_CLIENT_SETTINGS
                 )
@@ -143,5 +143,5 @@ def _send(container: Container, client: Any, request: Callable[[Any], T]) -> T:
             raise FileNotFoundError(code) from error
         raise
     except exceptions.AzureError as error:
-        error.args = (re.sub(r"sig=[^&\s]+", "sig=…", str(error)),)  # it may quote the URL
+        error.args = (re.sub(r"sig=[^&\s]+", "sig=…", str(error)),)  # the error may quote a signed URL
         raise

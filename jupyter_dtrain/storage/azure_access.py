@@ -78,7 +78,7 @@ class Container:
         return key
 
     def signature(self) -> str | None:
-        """Returns the SAS token. Unlike a key it is sent as it is, so its account must be known."""
+        """Returns the SAS token, but only if its account is known: unlike a key, a token is sent verbatim."""
         own = self._own_settings()
         has_account = _own_account() or own.get(f"{SERVICES[self.scheme]}endpoint")
         return own.get("sharedaccesssignature") if has_account else None

@@ -75,7 +75,7 @@ class BlobStore(AzureStore):
                 raise
             self.delete(bucket, key[:-1])  # a folder marker, to whose name `entries` added the slash
         except ResourceExistsError as error:
-            if getattr(error, "error_code", None) != "DirectoryIsNotEmpty":  # its files are being deleted too
+            if getattr(error, "error_code", None) != "DirectoryIsNotEmpty":  # the folder is being emptied
                 raise
 
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Implements the store for Azure file shares. Unlike buckets they have real folders, which it creates."""
+"""Implements the store for Azure file shares. Unlike buckets, shares need their folders created."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .azure_access import Container
 from .errors import Classified, ErrorKind, not_found_means
 from .store import Advance, ObjectInfo, md5_of
 
-_RANGE = 4 << 20  # the most that one request may write
+_RANGE = 4 << 20  # the most bytes that one request may write
 _PARTIAL = re.compile(r"\.dtrain-[0-9a-f]{16}\.part")
 
 
@@ -79,7 +79,7 @@ class ShareStore(AzureStore):
         self.call(bucket, lambda share: share.get_file_client(key).delete_file())
 
     def has_content_of(self, entry: ObjectInfo, file: Path) -> bool:
-        """Fetches the checksum if `entry` came from a listing, which has none."""
+        """Compares the MD5 checksums. An `entry` from a listing has none, so its checksum is fetched."""
         return (entry.checksum or self.entry(entry.bucket, entry.key).checksum) == md5_of(file).hex()
 
     def _get(self, bucket: str, key: str, **part: int) -> tuple[bytes, str]:

@@ -76,7 +76,7 @@ class Download:
         return dataclasses.replace(summed(sizes), beside=dict(sorted(self._beside.items())))
 
     def _receive(self, target: Path) -> int | None:
-        """Downloads one object unless the file is there already. Returns its size, or None if it was."""
+        """Downloads one object and returns its size. Returns None if an identical file is there already."""
         entry = self._wanted[target]
         taken, free = ([target], target) if self._overwrite else self._taken_and_free(target)
         files = [each for each in taken if each.is_file()]

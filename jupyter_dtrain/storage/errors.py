@@ -45,7 +45,7 @@ class Classified(Exception):
 
 @contextlib.contextmanager
 def not_found_means(kind: ErrorKind, detail: str = "") -> Iterator[None]:
-    """Classifies a 404 in the block, where that can't mean that a name is simply unused."""
+    """Reports a 404 in the block as `kind`, for a request where a 404 can't just mean an unused name."""
     try:
         yield
     except FileNotFoundError as error:

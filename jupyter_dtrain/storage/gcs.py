@@ -36,7 +36,7 @@ os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
 from gcsfs import retry
 from gcsfs.core import GCSFileSystem
 
-logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # else it prints each error that it raises
+logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # or gcsfs prints each error that it raises
 
 _OUTAGES = (
     aiohttp.ClientError,
@@ -50,7 +50,7 @@ _OUTAGES = (
 class _FileSystem(GCSFileSystem):  # type: ignore[misc]
     cachable = False
     # gcsfs tries six times, for over half a minute, and has no setting for that. pyproject.toml bounds the
-    # version for this private method, but a node may have any, and without the method it keeps the six.
+    # version for this private method, but a node may have any version. Without the method, six tries remain.
     if hasattr(GCSFileSystem, "_request") and hasattr(retry, "retry_request"):
         _request = retry.retry_request(retries=3)(inspect.unwrap(GCSFileSystem._request))
 
@@ -69,7 +69,7 @@ class GoogleStore(Store):
         options = {"requests_timeout": timeout, "session_kwargs": {"trust_env": not emulated}}
         try:
             self._fs = _FileSystem(token="anon" if emulated else "google_default", **options)
-        except google.auth.exceptions.DefaultCredentialsError:  # a public bucket needs none
+        except google.auth.exceptions.DefaultCredentialsError:  # a public bucket needs no credentials
             self._fs = _FileSystem(token="anon", **options)
         self._known_buckets: set[str] = set()
 
@@ -167,7 +167,7 @@ def _entry(bucket: str, item: dict[str, Any]) -> ObjectInfo:
         int(item["size"]),
         version=str(item["generation"]),
         checksum=f"{kind}:{item.get(kind, '')}",
-        seekable=item.get("contentEncoding") != "gzip",  # such an object is served unpacked, and whole
+        seekable=item.get("contentEncoding") != "gzip",  # a gzip object is served unpacked and whole
     )
 
 

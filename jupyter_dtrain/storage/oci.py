@@ -23,7 +23,7 @@ from .store import CHUNK, Advance, ObjectInfo, Store, chunks_of, md5_of
 _MOST_PARTS = 10_000
 _SMALLEST_PART = 10 << 20
 _PARTS_AT_ONCE = 4
-_OUR_CHECKSUM = "opc-meta-md5"  # OCI keeps no checksum of the whole for a multipart upload
+_OUR_CHECKSUM = "opc-meta-md5"  # OCI keeps no whole-object checksum for a multipart upload
 
 
 class OciStore(Store):

@@ -68,7 +68,7 @@ def settings_in(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def connect() -> OciIdentity:
-    """Loads the credentials again at each call, so that it finds a refreshed token. Raises `StorageError`."""
+    """Returns the credentials, reloaded at each call to find a refreshed token. Raises `StorageError`."""
     import oci
 
     settings = settings_in(os.environ)
@@ -124,7 +124,7 @@ def _from_profile(file: str, profile: str, auth: str | None, region: str | None)
 def _cause(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"it has no {error.args[0]}"
-    if isinstance(error, configparser.Error):  # its message would quote a line, which may hold a pass phrase
+    if isinstance(error, configparser.Error):  # the message quotes a line, which may hold a pass phrase
         return "it is not a well-formed config file"
     if isinstance(faults := getattr(error, "errors", None), dict):
         return ", ".join(f"{key} is {fault}" for key, fault in faults.items())

@@ -17,10 +17,10 @@ _TICK_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Transferred:
-    copied: int  # files
-    skipped: int  # files that were there already
-    bytes: int  # in the files that were copied
-    beside: dict[str, str] = field(default_factory=dict)  # maps each taken path to the one used instead
+    copied: int  # the number of files copied
+    skipped: int  # the number of files that were there already
+    bytes: int  # the total size of the copied files
+    beside: dict[str, str] = field(default_factory=dict)  # for each occupied path, the path used instead
 
 
 class _TransferAborted(Exception):

@@ -28,10 +28,10 @@ from .store import (
     md5_of,
 )
 
-# OpenShift sets the last of these.
+# OpenShift sets AWS_S3_ENDPOINT.
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_S3_ENDPOINT")
 _MOST_PARTS = 10_000
-_OUR_CHECKSUM = "md5"  # in an object's metadata, since the ETag of an encrypted one is no checksum
+_OUR_CHECKSUM = "md5"  # a metadata key, since the ETag of an encrypted object is no checksum
 _BY_CODE = {
     "NoSuchBucket": ErrorKind.NO_BUCKET,
     "ExpiredToken": ErrorKind.EXPIRED,
@@ -58,7 +58,7 @@ class S3Store(Store):
 
     def __init__(self) -> None:
         try:
-            anonymous = botocore.session.Session().get_credentials() is None  # a public bucket needs none
+            anonymous = botocore.session.Session().get_credentials() is None  # enough for a public bucket
         except exceptions.BotoCoreError as error:
             permanent = not isinstance(error, exceptions.CredentialRetrievalError)
             message = f"The credentials for S3 can't be used: {error}. {self.advice['sign_in']}"
@@ -74,7 +74,7 @@ class S3Store(Store):
                 "max_pool_connections": 32,
             },
         )
-        self._fs.retries = 1  # botocore's retries are enough, and the two would multiply
+        self._fs.retries = 1  # botocore's retries are enough, and s3fs's would multiply them
 
     def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]:
         next_page: dict[str, str] = {}

@@ -19,7 +19,7 @@ _BUCKET = re.compile(r"\w[\w.-]*(@\w[\w.-]*)?", re.ASCII)
 @dataclass(frozen=True)
 class Scheme:
     store: str  # "module.Class" in this package
-    driver: str  # the package that it needs, as pip names it
+    driver: str  # the package that the store needs, as pip names it
     variables: tuple[str, ...]  # prefixes of the environment variables that configure the driver
 
 
@@ -46,7 +46,7 @@ def is_uri(text: str) -> bool:
 def is_installed(driver: str) -> bool:
     try:
         return importlib.util.find_spec(_IMPORTED_AS.get(driver, driver)) is not None
-    except ModuleNotFoundError:  # its parent package is missing too
+    except ModuleNotFoundError:  # the driver's parent package is missing too
         return False
 
 

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 
 from .errors import Classified, ErrorKind, NoBucket, StorageError
 
-CHUNK = 8 << 20  # the most that one request carries
+CHUNK = 8 << 20  # the most bytes that one request carries
 CONNECT_SECONDS, SILENCE_SECONDS = 10, 20
 
 Advance = Callable[[int], None]  # called with each number of bytes that has been transferred
@@ -38,7 +38,7 @@ class Store(ABC):
     """Wraps a driver. A missing object raises `FileNotFoundError`, and other errors are the driver's own."""
 
     advice: ClassVar[dict[str, str]]  # fills the placeholders in `ErrorKind`'s messages
-    stale = False  # a new connection may find better credentials
+    stale = False  # set after a credentials error, since a new connection may find better ones
 
     @abstractmethod
     def entries(self, bucket: str, prefix: str) -> Iterator[ObjectInfo]: ...

@@ -121,7 +121,7 @@ class AzureBackend(BatchBackend[AzureOptions], SupportsCatalogue, SupportsCluste
         self.connect(None).clusters.down(name, progress)
 
     def connect(self, request: Request | None) -> AzureClient:
-        self.require_sdk()  # the base checks only for jobs, and not for the verb `cluster`
+        self.require_sdk()  # the base class checks only for jobs, and not for the verb `cluster`
         from .client import AzureClient
 
         return AzureClient(self.options, request)

@@ -52,7 +52,7 @@ class _TokenFile:
 
 
 class Api:
-    """Calls one workspace. Changes use the SDK. Most reads are plain GETs, since its entities drop much."""
+    """Calls one workspace. Changes use the SDK. Most reads are plain GETs, as the SDK omits many fields."""
 
     def __init__(self, scope: Scope, endpoint: str | None, token_file: str | None) -> None:
         if is_loopback(endpoint) and not token_file:
@@ -81,7 +81,7 @@ class Api:
         return [each["name"] for each in self._pages(path, {"api-version": "2023-05-01"})]
 
     def secret_of(self, datastore: str) -> Resource:
-        """Returns a datastore's secret. In place of an account's key, that is a signature for an hour."""
+        """Returns a datastore's secret. Azure gives a one-hour SAS token in place of an account's key."""
         url = f"{self._address}{self.scope.path}/datastores/{datastore}/listSecrets"
         wanted = {"expirableSecret": True, "expireAfterHours": 1}
         return self._send(HttpRequest("POST", url, params={"api-version": _SECRETS_VERSION}, json=wanted))
@@ -124,7 +124,7 @@ class Api:
         while url:
             page = self._get(url, query) if url.startswith("/") else self._send(HttpRequest("GET", url))
             yield from page.get("value", ())
-            url = page.get("nextLink")  # a full address
+            url = page.get("nextLink")  # a full URL, not a path
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:

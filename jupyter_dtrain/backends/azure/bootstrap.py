@@ -15,7 +15,7 @@ _INSTALL_VERBS = (
 
 class AzureBootstrap(Bootstrap):
     def setup_commands(self) -> list[str]:
-        """Returns the command that installs what NCCL needs for InfiniBand, if this node lacks that."""
+        """Returns the command that installs what NCCL needs for InfiniBand, if this node lacks it."""
         if int(os.environ.get("WORLD_SIZE", 1)) == 1 or not os.path.isdir(_INFINIBAND):
             return []
         import ctypes.util

@@ -49,7 +49,7 @@ _MOST_JOBS, _LOG_TAIL_BYTES = 200, 16 << 10
 
 class AzureClient(BatchClient):
     platform = "Azure"
-    # Azure takes the job for PyTorch with one process a node, and keeps that port free on node 0.
+    # Azure takes the job for PyTorch with one process a node, and keeps MASTER_PORT free on node 0.
     bootstrap = AzureBootstrap(index="{NODE_RANK}", leader="{MASTER_ADDR}:{MASTER_PORT}")
     ignores_repeats = True  # we choose the job's name
     has_startup_log = True
@@ -110,7 +110,7 @@ class AzureClient(BatchClient):
 
     def explain_failure(self, attempt: AttemptContext, job: PlatformJob, may_wait: bool) -> str:
         message, log = "", []
-        with contextlib.suppress(DTrainError):  # either may be unavailable, and the other is still shown
+        with contextlib.suppress(DTrainError):  # if the error or the log is unavailable, show the other
             error = (self.api.run_details(job.name).get("error") or {}).get("error") or {}
             message = error.get("message") or ""
         with contextlib.suppress(DTrainError):
@@ -130,7 +130,7 @@ class AzureClient(BatchClient):
         return {"workspace": self.api.scope.path, "_token_file": self.api.token_file}
 
     def _identity_for(self, job: Mapping[str, Any], staging: str) -> dict[str, str] | None:
-        """Returns the identity that the job opens its stores as. Raises `Refused` if nodes can't have it."""
+        """Returns the identity that the job opens its stores as. Raises `Refused` if it is unusable."""
         uris = (_uri_of(mount, staging) for mount in _mounts(job))
         keyless = next(filter(self.datastores.needs_identity, uris), None)
         identity: dict[str, str] | None = job.get("identity")
@@ -142,7 +142,7 @@ class AzureClient(BatchClient):
         return serverless_identity(self.api.workspace(), identity, keyless)
 
     def _was_created(self, attempt: AttemptContext) -> bool:
-        """Looks the job up. A failed lookup is no refusal: the job may be running, and need its staging."""
+        """Tells whether Azure has the job. A failed lookup is no refusal, since the job may be running."""
         try:
             return bool(self.find(attempt))
         except ApiError as error:
@@ -167,7 +167,7 @@ def serverless_identity(
 
     `asked` is from --identity, and `keyless` is a store whose datastore has no secret. Raises `Refused`.
     """
-    if "identity" not in workspace:  # Azure will judge
+    if "identity" not in workspace:  # leave the check to Azure
         return dict(asked) if asked else None
     assigned = workspace["identity"].get("userAssignedIdentities") or {}
     primary = (workspace["properties"].get("primaryUserAssignedIdentity") or "").lower()

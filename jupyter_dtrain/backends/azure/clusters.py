@@ -93,7 +93,7 @@ class ComputeClusters:
         try:
             if not (compute := self._api.find("computes", name)):
                 with self._api.sdk():
-                    creating.wait(60)  # only the operation still knows why
+                    creating.wait(60)  # raises the reason why the cluster was not created
         except ApiError as error:
             if error.permanent:
                 raise

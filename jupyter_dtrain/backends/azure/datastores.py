@@ -55,7 +55,7 @@ class Datastores:
         return not (found and _has_secret(found))
 
     def borrow(self, container: Container) -> Any:
-        """Returns an hour's signature, if the workspace has a secret for the container that we may use."""
+        """Returns the workspace's credential for a container, usually a one-hour SAS token, or None."""
         try:
             if not ((found := self.find(container)) and _has_secret(found)):
                 return None
@@ -78,7 +78,7 @@ class Datastores:
         return None
 
     def _register(self, container: Container) -> str:
-        """Adds a datastore. A blob container's gets no secret, so other users gain no access by it."""
+        """Adds a datastore. For a blob container it stores no secret, so other users gain no access."""
         from azure.ai.ml import entities
 
         if problem := self.problem_with(container):

@@ -63,7 +63,7 @@ def _check_store(uri: str | None, client: AzureClient, region: str, *, is_stagin
 
 
 def _missing_account(subject: str, container: Container, client: AzureClient, region: str) -> Check | None:
-    """Checks whether the account exists. A missing one has no address, which looks like a network fault."""
+    """Reports a missing storage account. Its host name doesn't resolve, which looks like a network fault."""
     with contextlib.suppress(ApiError):
         if container.account not in client.api.storage_accounts():
             return Check(

@@ -10,7 +10,7 @@ from ...spec.accelerator import Accelerator
 from ..base import MachineType
 from ..batch.planning import FixedMachine, is_large_enough
 
-_SIZES = [  # the first that fits is chosen
+_SIZES = [  # the first size that fits is chosen
     *(FixedMachine(f"Standard_D{cpus}s_v3", cpus, 4 * cpus) for cpus in (4, 8, 16, 32, 64)),
     *(FixedMachine(f"Standard_E{cpus}s_v3", cpus, min(8 * cpus, 432)) for cpus in (4, 8, 16, 32, 64)),
     *(FixedMachine(f"Standard_F{cpus}s_v2", cpus, 2 * cpus) for cpus in (4, 8, 16, 32, 64, 72)),

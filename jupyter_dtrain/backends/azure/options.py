@@ -32,7 +32,7 @@ def checked_cluster(name: str) -> str:
         raise Refused(f"The cluster's name, {name}: {error}") from None
 
 
-_SCOPE = {  # by the keys of config.json
+_SCOPE = {  # a parser for each key of config.json
     "subscription_id": values.matching(
         _GUID, "a subscription's id, as `az account show --query id` prints it"
     ),

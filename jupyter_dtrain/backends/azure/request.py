@@ -22,13 +22,13 @@ from .options import AzureOptions, checked_cluster
 
 DEFAULT_STORE = "<the workspace's store>"
 OUR_CLUSTER = {"made-by": "jupyter-dtrain"}  # the tags of a cluster that we made
-TIERS = {False: "dedicated", True: "low_priority"}  # by --spot
+TIERS = {False: "dedicated", True: "low_priority"}  # by the value of --spot
 
 _MPI_IMAGES = {  # by whether there are GPUs
     False: "mcr.microsoft.com/azureml/openmpi5.0-ubuntu24.04:latest",
     True: "mcr.microsoft.com/azureml/openmpi5.0-cuda12.4-ubuntu22.04:latest",
 }
-# In ms. By default a mount never looks again, so a node would not see the request to stop.
+# The TTL is in ms. By default a mount caches attributes for ever, so a node would miss a request to stop.
 _MOUNT_SETTINGS = {"DATASET_MOUNT_ATTRIBUTE_CACHE_TTL": "5000"}
 
 
@@ -62,7 +62,7 @@ def uri_of(origin: str) -> str | None:
 
 
 def render(attempt_id: str, plan_input: PlanInput, options: AzureOptions) -> Request:
-    """Returns the request. Keys with a leading underscore are ours. Paths become datastores' in `create`."""
+    """Returns the request. Keys that start with _ are not sent. `create` turns URIs into datastore paths."""
     spec, launch, pool = plan_input.spec, plan_input.launch, plan_input.pools[0]
     staging = spec.staging and in_full(spec.staging)
     image = image_of(pool, launch.framework)

@@ -37,7 +37,7 @@ _INTERRUPTION = re.compile(  # in a platform's own words; 137 and 143: a node wa
 
 
 class BatchAttempt(BackendAttempt):
-    """Does everything that is the same on every platform, and calls a `BatchClient` for the rest."""
+    """Runs the steps of an attempt that all platforms share, and calls a `BatchClient` for the rest."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class BatchAttempt(BackendAttempt):
         self._state = State.PENDING
         self._has_all_output = self._gave_up_output = False
         self._reason = ""
-        # By the monotonic clock:
+        # These three times are from the monotonic clock.
         self._reason_asked_at = time.monotonic()
         self._failed_since: float | None = None
         self._incomplete_since: float | None = None
@@ -77,12 +77,12 @@ class BatchAttempt(BackendAttempt):
         self._creator.create(submission)
 
     def status(self) -> Status | None:
-        asked_at = time.monotonic()  # before the events are fetched, which must not use up any wait
+        asked_at = time.monotonic()  # taken first, so that fetching events does not shorten a wait
         if (job := self._creator.find()) is None:
             return None
         self._state, explained, asked_to_stop = job.state, False, False
         with self._reading() as staging:
-            asked_to_stop = (staging.out / STOP_FILE).exists()  # perhaps from another machine
+            asked_to_stop = (staging.out / STOP_FILE).exists()  # another machine may have asked
             if job.state.finished:
                 staging.fetch_events(self._paths.out)
                 explained = job.state == State.FAILED and self._agents_explained()
@@ -104,10 +104,10 @@ class BatchAttempt(BackendAttempt):
                 self._has_all_output = True
 
     def cancel(self, force: bool) -> None:
-        """Asks running agents through staging, so that they save their files. Otherwise ends the nodes."""
+        """Asks running agents to stop and save their files. Ends the nodes if forced or unable to ask."""
         try:
             commands.request_stop(self.staging.out)
-        except storage.StorageError as error:  # the machines are billed all the same
+        except storage.StorageError as error:  # end the nodes anyway, since they are billed
             force, self._gave_up_output = True, error.permanent
         if force or self._state != State.RUNNING:
             self._end_nodes()
@@ -118,12 +118,12 @@ class BatchAttempt(BackendAttempt):
     def release(self) -> None:
         """Removes the secrets, in case the nodes have not, and everything of a job that never ran.
 
-        What we are not allowed to remove is left to `delete`.
+        Anything that the user is not allowed to remove is left to `delete`.
         """
         with self._unless_denied():
             self.staging.secrets.remove()
         if not (self._creator.name or self._client.keeps_unused_uploads):
-            with self._unless_denied(insist=self._creator.in_doubt):  # then machines may be running
+            with self._unless_denied(insist=self._creator.in_doubt):  # an unconfirmed job may be running
                 if not any(job.state.finished for job in self._creator.unconfirmed()):
                     self.delete()
 
@@ -164,7 +164,7 @@ class BatchAttempt(BackendAttempt):
         return f"{job.activity}: {self._reason}" if self._reason else job.activity
 
     def _bootstrap_fault(self) -> str | None:
-        """Returns why a node started no agent, and then ends the others, which would wait and be billed."""
+        """Returns why a node started no agent, and ends the other nodes, which would wait and be billed."""
         if self._client.has_startup_log:
             return None
         notes, has_started = self._context.notes, self._state in (State.RUNNING, State.FAILED)
@@ -185,7 +185,7 @@ class BatchAttempt(BackendAttempt):
         """Fetches a finished job's files. Raises while some that the nodes have written may still arrive."""
         succeeded = self._state == State.SUCCEEDED
         asked_at = time.monotonic()  # before the download, so that a long one does not use up the wait
-        # A job that travels as an image has its checkpoint built into that, on this machine.
+        # A job that travels as an image needs its checkpoint on this machine, to build it into the image.
         is_image = (self._context.request.get("_image") or {}).get("bases")
         defer = not is_image and may_defer_checkpoint(self._paths)
         missing = missing_files.fetch_files(self._paths, staging, succeeded, defer)
@@ -208,7 +208,7 @@ class BatchAttempt(BackendAttempt):
         return len(self._nodes_heard()) == len(self._launch.nodes)
 
     def _agents_explained(self) -> bool:
-        """Tells whether an agent has reported the cause, so that the platform's account is not needed."""
+        """Tells whether an agent has reported the cause, so that the platform need not be asked."""
         ours = (
             each for each in EventReader(self._paths.out).read() if each["attempt"] == self._paths.attempt
         )
@@ -235,7 +235,7 @@ class BatchAttempt(BackendAttempt):
     @staticmethod
     @contextlib.contextmanager
     def _unless_denied(insist: bool = False) -> Iterator[None]:
-        """Suppresses errors that trying again can't fix. With `insist`, the platform's errors still pass."""
+        """Suppresses errors that trying again can't fix. With `insist`, an `ApiError` is always raised."""
         try:
             yield
         except DTrainError as error:
@@ -246,8 +246,8 @@ class BatchAttempt(BackendAttempt):
 def stage_secrets(paths: AttemptPaths, staging: Staging, secrets: Mapping[str, str]) -> dict[str, str]:
     """Stages the secrets with a new token, and returns the variables with which a node reads them.
 
-    A second call changes neither, since the platform may have the job from a submit whose reply was lost.
-    They are encrypted, and only the platform's record of the job holds the key.
+    A second call keeps the token and the key, since a submit whose reply was lost may have created the job.
+    The secrets are encrypted, and only the platform's record of the job holds the key.
     """
     notes = AttemptNotes(paths.private / "secrets.json")
     if is_new := not notes.get("key"):

@@ -41,7 +41,7 @@ class BatchBackend(LazyBackend[OptionsT]):
 
     @abstractmethod
     def connect(self, request: Request | None) -> BatchClient:
-        """Returns a client. For a request, it must reach the place that the request was planned for."""
+        """Returns a client. Given a request, it must use the project or workspace that the request names."""
 
     def checks(self, spec: JobSpec) -> Iterable[Check]:
         from .doctor import check_staging
@@ -49,7 +49,7 @@ class BatchBackend(LazyBackend[OptionsT]):
         return [check_staging(spec.staging)]
 
     def uri_of(self, origin: str) -> str | None:
-        """Returns the URI behind an origin from `place_data`, if that is in a store which nodes mount."""
+        """Returns the URI behind an origin from `place_data`, or None if nodes don't mount its store."""
         return None
 
     def python_version(self, spec: JobSpec, pool: Pool, framework: str) -> tuple[int, int] | None:
@@ -75,7 +75,7 @@ class BatchBackend(LazyBackend[OptionsT]):
             **self.render(paths.id, plan_input),
         }
 
-    # An attempt's life
+    # Running an attempt
 
     def open_attempt(self, paths: AttemptPaths, request: Request) -> BatchAttempt:
         from .attempt import BatchAttempt
@@ -96,7 +96,7 @@ class BatchBackend(LazyBackend[OptionsT]):
     def release(self, paths: AttemptPaths, request: Request) -> None:
         if paths.private.exists():
             super().release(paths, request)
-        elif paths.attempt:  # the checkpoint may still be in staging, whose login a client sets up
+        elif paths.attempt:  # the checkpoint may still be in staging, and connecting sets up staging's login
             self._attempt(paths, request)
 
     def delete(self, paths: AttemptPaths, request: Request) -> None:

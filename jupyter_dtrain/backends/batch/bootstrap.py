@@ -25,11 +25,11 @@ from typing import Any
 from .encryption import decrypt
 
 SECRETS_KEY = "DTRAIN_KEY"  # the variable with the key to the secrets in staging
-FAULT_FILE = "fault"  # in the job's folder in staging, for a platform that keeps no log
+FAULT_FILE = "fault"  # holds a `NodeFault` in the job's staging folder, for a platform that keeps no log
 RESTARTED = "the platform restarted node"  # starts the one fault that --retries applies to
 
 _FAULT_PREFIX = "dtrain: "  # starts the line that explains why a node started no agent
-# A platform's values count machines, and would mislead a library that takes them for processes.
+# A platform sets these variables by machine, which would mislead a library that expects them by process.
 _MISLEADING = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG")
 _SECONDS_FOR_CANCEL = 60
 _SCRIPT = """\
@@ -48,7 +48,7 @@ class NodeFault(Exception):
 
 
 class Bootstrap:
-    """Starts a node's agent. A platform whose nodes need more than this subclasses it.
+    """Starts a node's agent. Subclass it for a platform whose nodes need extra steps.
 
     `index` is the node's number and `leader` is node 0's HOST:PORT, each as a template of the node's
     environment variables, such as "{NODE_RANK}". `{port}` stands for the argument --port.
@@ -61,7 +61,7 @@ class Bootstrap:
         self.args = argparse.Namespace()
 
     def as_script(self) -> bytes:
-        """Returns `start.py`, which holds this bootstrap's modules unchanged, and runs it."""
+        """Returns the text of `start.py`, which embeds this bootstrap's modules unchanged and runs `main`."""
         modules = [sys.modules[name] for name in (decrypt.__module__, __name__, type(self).__module__)]
         sources = {each.__name__: Path(str(each.__file__)).read_text(encoding="utf-8") for each in modules}
         name = type(self).__name__
@@ -73,7 +73,7 @@ class Bootstrap:
         """Declares further arguments, which then are in `self.args`."""
 
     def prepare_machine(self) -> None:
-        """Runs before anything is read from staging or written to the node's disk."""
+        """Prepares the node, before anything is read from staging or written to the node's disk."""
 
     def locate(self, nodes: list[dict[str, Any]]) -> tuple[int, str]:
         """Returns this node's index among the launch file's `nodes`, and node 0's HOST:PORT."""
@@ -119,7 +119,7 @@ class Bootstrap:
             with tempfile.TemporaryDirectory(prefix="dtrain-") as scratch:
                 status, cancelled = self._run(job, Path(scratch))
         except Exception as error:
-            _remove_secrets(job)  # this ends the job
+            _remove_secrets(job)  # the error ends the job, so no node needs the secrets again
             if not isinstance(error, NodeFault):
                 raise
             with contextlib.suppress(OSError):
@@ -157,7 +157,7 @@ class Bootstrap:
         status = _run_agent([sys.executable, str(bundle / "lib"), "agent", *words, "--echo"], env)
         cancelled = os.path.exists(job / "out" / "stop")
         if cancelled or _final_status(job, node) is not None or _needs_new_attempt(job, launch, node):
-            _remove_secrets(job)  # otherwise the platform may start this node again, and it needs them
+            _remove_secrets(job)  # in other cases a restart of this node may still need the secrets
         return status, cancelled
 
     def _fetch_job(self, job: Path, launch: dict[str, Any], scratch: Path) -> Path:
@@ -185,7 +185,7 @@ def fault_in(log: Iterable[str]) -> str | None:
 
 
 def make_shared_folder(path: str, tries: int = 45) -> None:
-    """Makes a folder in a mount, which may deny for a minute that another node has just made it."""
+    """Makes a folder in a mount, with retries: a mount may hide another node's new folder for a minute."""
     try:
         os.makedirs(path, exist_ok=True)
     except (FileExistsError, FileNotFoundError):
@@ -200,7 +200,7 @@ def _secrets_file(job: Path) -> Path:
 
 
 def _read_secrets(job: Path) -> dict[str, str] | None:
-    """Returns None if the secrets are gone. A `NodeFault` would hide the fault that ended the job."""
+    """Returns the job's secrets, or None if they are gone: raising would hide why the job ended."""
     try:
         values = decrypt(_secrets_file(job).read_bytes(), os.environ.get(SECRETS_KEY, ""))
     except FileNotFoundError:
@@ -214,7 +214,7 @@ def _read_secrets(job: Path) -> dict[str, str] | None:
 
 
 def _remove_secrets(job: Path) -> None:
-    with contextlib.suppress(OSError):  # another node has removed them, or the follower will
+    with contextlib.suppress(OSError):  # another node has removed the file, or the follower will
         _secrets_file(job).unlink()
 
 
@@ -243,9 +243,9 @@ def _final_status(job: Path, node: int) -> int | None:
 
 
 def _needs_new_attempt(job: Path, launch: dict[str, Any], node: int) -> bool:
-    """Tells whether the node has run, and may not again. Not every platform can be told not to restart it.
+    """Tells whether the node has run before and must not restart. Some platforms restart nodes regardless.
 
-    Only a lone node without --retries may start again: others have lost their peers, or a later checkpoint.
+    Only a lone node without --retries may restart: any other would lack its peers or a later checkpoint.
     """
     may_start_again = len(launch["nodes"]) == 1 and not launch.get("retries")
     return not may_start_again and any((job / "out" / "streams").glob(f"{launch['attempt']}-{node}-*"))
@@ -253,7 +253,7 @@ def _needs_new_attempt(job: Path, launch: dict[str, Any], node: int) -> bool:
 
 def _fetch_bundle(job: Path, blobs: dict[str, Path], bundle: Path) -> Path:
     installed = Path(__file__).parent
-    if (installed / "manifest.json").exists():  # the platform has installed it as a package
+    if (installed / "manifest.json").exists():  # the platform has installed the bundle as a package
         shutil.copytree(installed, bundle, ignore=shutil.ignore_patterns("__pycache__"))
     else:
         safely: Any = {"filter": "data"} if sys.version_info >= (3, 12) else {}

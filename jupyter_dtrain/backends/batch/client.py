@@ -20,7 +20,7 @@ from .bootstrap import Bootstrap
 Resource = dict[str, Any]  # the JSON of something in a platform's REST API
 
 NEEDS_PYTHON = "The image needs Python 3.9 or newer as python3. If it has another name, give --python PATH."
-LOG_LINES = 12  # how many an error quotes
+LOG_LINES = 12  # the number of log lines that an error quotes
 
 
 class ApiError(DTrainError):
@@ -63,7 +63,7 @@ class AttemptContext:
 
     paths: AttemptPaths
     request: Request
-    notes: AttemptNotes  # the keys "creates", "fault" and `BatchClient.name_note` are taken
+    notes: AttemptNotes  # the keys "creates", "fault" and `BatchClient.name_note` are reserved
     poll_seconds: float = 5
 
     @property
@@ -75,10 +75,10 @@ class AttemptContext:
 class Submission:
     """Holds what a job needs beyond its planned request, and is known only once it is staged."""
 
-    variables: Mapping[str, str]  # for each node's environment; they hold the key to the job's secrets
+    variables: Mapping[str, str]  # environment variables for each node, with the key to the job's secrets
     images: Mapping[str, str] = field(default_factory=dict)  # each pinned image, by its name in the request
-    start_script: bytes = b""  # the staged `start.py`, for a platform that takes it some other way
-    small_files: Sequence[tuple[str, Path]] = ()  # the bundle without its large files, likewise
+    start_script: bytes = b""  # the staged `start.py`, for a platform that needs it outside staging too
+    small_files: Sequence[tuple[str, Path]] = ()  # the bundle's small files, for use outside staging
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,11 @@ class PlatformJob:
 
     name: str  # the platform's own id
     state: State
-    activity: str = ""  # what it waits for, such as "queued"; shown until an agent is heard
-    needs_attention: bool = False  # so the activity is shown after that too
-    stopping: bool = False  # the platform is cancelling it, or has done so
+    activity: str = ""  # what the job waits for, such as "queued"; shown until an agent writes an event
+    needs_attention: bool = False  # show `activity` even after an agent has written events
+    stopping: bool = False  # the platform is cancelling the job, or has cancelled it
     deleted: bool = False
-    no_capacity: bool = False  # it failed for want of free machines, so --retries applies
+    no_capacity: bool = False  # the job failed for lack of free machines, so --retries applies
     link: str = ""
     details: Mapping[str, str] = field(default_factory=dict)
     created_at: float | None = None
@@ -100,11 +100,11 @@ class PlatformJob:
     time_limit: float | None = None  # seconds, where the platform reports a timeout as a cancel
     raw: Any = None  # the platform's reply, for the client's own use
 
-    # `list_jobs` must give these, and a job that lacks the first two is not listed.
+    # `list_jobs` must fill in the fields below. A job without `attempt_id` or `staging` is not listed.
     attempt_id: str = ""
-    staging: str = ""  # others may have written it, so the client accepts only its platform's own stores
+    staging: str = ""  # untrusted, so the client accepts only a URI in its platform's own stores
     display_name: str = ""
-    notes: Mapping[str, Any] = field(default_factory=dict)  # what `prepare` noted where it was submitted
+    notes: Mapping[str, Any] = field(default_factory=dict)  # what `prepare` noted at the job's submit
 
 
 class BatchClient(ABC):
@@ -114,11 +114,11 @@ class BatchClient(ABC):
     made again.
     """
 
-    platform: ClassVar[str]  # its name in messages
+    platform: ClassVar[str]  # the platform's name in messages
     bootstrap: ClassVar[Bootstrap]  # how a node learns its index and the leader's address
     ignores_repeats: ClassVar[bool] = False  # a second `create` of one attempt can't make a second job
-    has_startup_log: ClassVar[bool] = False  # it ends a job whose node can't start, and keeps what that said
-    keeps_unused_uploads: ClassVar[bool] = False  # of a job that never ran, for the next submit to find
+    has_startup_log: ClassVar[bool] = False  # the platform ends and logs a job whose node can't start
+    keeps_unused_uploads: ClassVar[bool] = False  # a job that never ran leaves its uploads for reuse
     name_note: ClassVar[str] = "name"  # the key of the job's name in an attempt's notes
 
     @abstractmethod
@@ -127,7 +127,7 @@ class BatchClient(ABC):
 
     @abstractmethod
     def find(self, attempt: AttemptContext) -> Sequence[PlatformJob]:
-        """Returns the jobs that were created for the attempt. A new one may be missing for 24 polls."""
+        """Returns the jobs that were created for the attempt. A new job may be missing for 24 polls."""
 
     @abstractmethod
     def cancel(self, name: str) -> None:
@@ -135,13 +135,13 @@ class BatchClient(ABC):
 
     @abstractmethod
     def delete(self, attempt: AttemptContext, names: Sequence[str]) -> None:
-        """Removes those jobs, and whatever `prepare` made. It is no error if they are gone already."""
+        """Removes the named jobs, and whatever `prepare` made. It is no error if they are gone already."""
 
     def list_jobs(self, attempt_id: str | None) -> Sequence[PlatformJob]:
-        """Returns the job with that id if there is one, and otherwise the recent jobs of all machines."""
+        """Returns the job with `attempt_id` if it exists, or else the recent jobs of all machines."""
         return ()
 
-    # The rest have defaults that suit a simple platform.
+    # The remaining methods have defaults that suit a simple platform.
 
     def get(self, attempt: AttemptContext, name: str) -> PlatformJob:
         """Returns the job of that name. Raises an `ApiError` with the status 404 if there is none."""
@@ -157,7 +157,7 @@ class BatchClient(ABC):
         """Takes the steps before `create` that start no machine. It must be safe to repeat."""
 
     def explain_failure(self, attempt: AttemptContext, job: PlatformJob, may_wait: bool) -> str:
-        """Returns why a job failed, with advice after the first line. With `may_wait`, "" asks for time."""
+        """Returns why a job failed, then lines of advice. If `may_wait`, "" means to ask again later."""
         return f"{self.platform} says that the job failed"
 
     def waiting_reason(self, job: PlatformJob) -> str:
@@ -175,7 +175,7 @@ class BatchClient(ABC):
         return None
 
     def connection_keys(self) -> Request:
-        """Returns the keys by which `connect` makes this client. They replace a discovered request's own."""
+        """Returns the request keys that `connect` needs for this client. They override a discovered job's."""
         return {}
 
 

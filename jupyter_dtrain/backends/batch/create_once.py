@@ -13,7 +13,7 @@ _POLLS_TO_APPEAR = 24  # two minutes by default; a new job may not be listed at 
 
 
 class JobCreator:
-    """Notes the time of each `create` that may have taken effect, and the job's name once that is known."""
+    """Creates an attempt's job, and records its name and the time of each `create` that may have worked."""
 
     def __init__(self, client: BatchClient, attempt: AttemptContext) -> None:
         self._client, self._attempt, self._notes = client, attempt, attempt.notes
@@ -37,13 +37,13 @@ class JobCreator:
             name = self._client.create(self._attempt, submission)
         except Exception as error:
             declined = isinstance(error, Refused) or (isinstance(error, ApiError) and error.declined)
-            # The wait for the job to appear starts now, since the call itself may have used it up.
+            # Restart the wait for the job to appear, since the failed call may have taken all that time.
             self._notes.remember(creates=earlier if declined else [*earlier, time.time()])
             raise
         self._notes.remember(creates=[*earlier, time.time()], **{self._client.name_note: name})
 
     def find(self) -> PlatformJob | None:
-        """Returns the job, or None only when it is safe to create it. Raises while that is not yet known."""
+        """Returns the job, or None if it is safe to create it. Raises while the job may yet appear."""
         is_new = time.time() - max(self._creates, default=0) < _POLLS_TO_APPEAR * self._attempt.poll_seconds
         self._keep_one(self.unconfirmed())
         if not (name := self.name):

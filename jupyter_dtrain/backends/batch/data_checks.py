@@ -28,7 +28,7 @@ def _problem(path: str, source: Source, location: storage.Location) -> str | Non
             return None
     except storage.NoBucket as error:
         return f"{missing}\n{error}"
-    except storage.StorageError:  # the job's account may be allowed what we are not, and its nodes check too
+    except storage.StorageError:  # the job's account may have access that the user lacks, and nodes check too
         return None
     close = suggest_name(location.name, _similar_names(location))
     if source.copied:
@@ -38,7 +38,7 @@ def _problem(path: str, source: Source, location: storage.Location) -> str | Non
 
 
 def _similar_names(location: storage.Location) -> set[str]:
-    """Returns the other names in its folder that start with the same letter."""
+    """Returns the other names in the location's folder that start with the same letter."""
     folder = location.key.removesuffix(location.name)
     with contextlib.suppress(storage.StorageError), location.connected() as store:
         listed = itertools.islice(store.entries(location.bucket, folder + location.name[0]), _MOST_LISTED)

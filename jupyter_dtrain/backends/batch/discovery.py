@@ -30,7 +30,7 @@ def discover(client: BatchClient, backend: str, attempt_id: str | None) -> list[
 
 
 def _staged_record(job: PlatformJob, backend: str) -> dict[str, Any]:
-    """Returns the job's record. An unreadable one is replaced, since its job may be costing money."""
+    """Returns the job's record. An unreadable record gets a stub, since the job may be costing money."""
     file = Staging(job.staging, job.attempt_id).job / RECORD
     try:
         record: dict[str, Any] = json.loads(file.read())
@@ -48,7 +48,7 @@ def _staged_record(job: PlatformJob, backend: str) -> dict[str, Any]:
 
 
 def _remove_leftover_secrets(jobs: Sequence[PlatformJob]) -> None:
-    """Removes finished jobs' secrets where we may, since such a job may have no node or follower to do so."""
+    """Removes finished jobs' secrets where permitted, since no node or follower may be left to do so."""
     running = {job.attempt_id for job in jobs if not job.state.finished}
     for root in {job.staging for job in jobs}:
         ended = {job.attempt_id for job in jobs if job.staging == root} - running

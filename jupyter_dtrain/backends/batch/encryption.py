@@ -1,6 +1,6 @@
 """Encrypts a job's secrets for staging. Nodes run this too, so it needs only the standard library.
 
-That has no cipher, so the keystream is SHAKE-256 of the key and a nonce. Its first bytes key an HMAC.
+The standard library has no cipher, so the keystream is SHAKE-256 of key and nonce. Its start keys an HMAC.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import json
 import os
 from collections.abc import Mapping
 
-_BYTES = 32  # in a key, a nonce and a signature
+_BYTES = 32  # the length of a key, a nonce and a signature
 _BLOCK = 1024  # the file's size is a multiple of this, so it does not tell a password's length
 
 

@@ -48,7 +48,7 @@ def problems(spec: JobSpec, named: Iterable[str], repository: str) -> Iterator[s
 
 
 def planned(spec: JobSpec, base: str) -> str:
-    """Returns the image's name in a request. For one that is still to be built, that is a placeholder."""
+    """Returns the image's name in a request. An image that has yet to be built gets a placeholder."""
     return f"{spec.image_repo}@<the job, on {base}>" if package_of(spec) == "image" else base
 
 
@@ -83,6 +83,6 @@ def provide(
             credentials=login,
         )
     for image in () if found else wanted["named"]:  # pinned, so that a late node gets the same image
-        with contextlib.suppress(images.ImageError):  # the platform may be allowed to read what we are not
+        with contextlib.suppress(images.ImageError):  # the platform may have read access that the user lacks
             found[image] = pin(image, credentials=login)
     return found

@@ -1,4 +1,4 @@
-"""Checks that all that a job's nodes wrote has reached staging. A mount may upload after its node ends."""
+"""Checks that every file of a job's nodes has reached staging. A mount may upload after its node ends."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ def fetch_files(
 ) -> dict[int, list[str]]:
     """Fetches the files of a finished job, and returns, by node, the names of those that are still missing.
 
-    A node's last event lists its files. A node that was lost has no such event, so nothing of it is awaited.
+    A node's last event lists its files. A node that was lost has no such event, so its files are not awaited.
     """
     last = {node: _last_event(stream) for node, stream in _latest_streams(paths).items()}
     folders = {name.partition("/")[0] for event in filter(None, last.values()) for name in _files(event)}
     sizes = {f"{top}/{name}": size for top in folders for name, size in (staging.out / top).sizes().items()}
-    # After the listing, so that all that is listed is fetched.
+    # Download after listing, so that every listed file is fetched.
     OutputDownloader(staging.out, paths.out).fetch_files(staging.out if defer_checkpoint else None)
     silent = {node for node in range(len(Launch.read(paths.launch).nodes)) if not last.get(node)}
     if silent and not succeeded:

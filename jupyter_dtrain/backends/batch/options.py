@@ -9,7 +9,7 @@ from ...spec import values
 from ...spec.flags import flag
 from ...storage.hosts import is_loopback
 
-ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"  # by which a job is found on its platform
+ID_TAG, STAGING_TAG = "dtrain-id", "dtrain-staging"  # the tags that identify a job on its platform
 
 
 def poll_flag() -> Any:

@@ -14,7 +14,7 @@ from ..base import PlanInput
 
 GIB = 1 << 30
 _TIMEOUT_MARGIN = 900  # seconds
-_PORTS = range(20_000, 30_000)  # below those that Linux hands out
+_PORTS = range(20_000, 30_000)  # below Linux's ephemeral ports
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def is_large_enough(cpus: int, memory_gib: float, pool: Pool) -> bool:
 def fill_each(
     spec: JobSpec, pools: Sequence[Pool], fill_in: Callable[[Pool], Pool], platform: str
 ) -> tuple[list[Pool], list[str]]:
-    """Returns the pools that `fill_in` accepts, and a problem for each that it raises `ValueError` for."""
+    """Returns the pools that `fill_in` accepts, and a problem for each `ValueError` that it raises."""
     filled, problems = [], []
     for pool in pools:
         try:

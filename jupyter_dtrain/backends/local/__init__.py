@@ -1,4 +1,4 @@
-"""The backend `local`: runs each node as an agent on this machine, writing straight into the job's folder."""
+"""Runs each node of a `local` job as an agent on this machine, which writes into the job's folder."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ class LocalBackend(Backend[LocalOptions]):
         }
         finished = len(exited) == len(nodes)
         if finished and not _has_started(paths):
-            return None  # its follower died before any agent ran
+            return None  # the follower died before any agent ran
         return Status(finished=finished, exited_nodes=exited)
 
     def read(self, paths: AttemptPaths, request: Request) -> None:
@@ -212,7 +212,7 @@ class LocalBackend(Backend[LocalOptions]):
     def _describe_exit(self, paths: AttemptPaths, node: int) -> str:
         log = log_tail(paths.private / f"{node}.log")
         code = 0
-        # An earlier follower may have started the agent, and one that has let go of its lock may still run.
+        # An earlier follower may have started the agent, and an agent may still run after releasing its lock.
         with contextlib.suppress(KeyError, subprocess.TimeoutExpired):
             code = self._agents[node].wait(timeout=1)
         if code < 0:

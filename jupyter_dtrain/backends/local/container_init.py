@@ -37,11 +37,11 @@ def main() -> int:
             time.sleep(0.05)
         command += ["--leader", leader.read_text()]
     agent = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=2, pass_fds=inherited)
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))  # as from `docker stop`
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(agent.pid, signal.SIGTERM))  # as `docker stop` sends
     threading.Thread(target=_end_with_runner, args=[agent], daemon=True).start()
     for descriptor in inherited:
         os.close(descriptor)
-    while (ended := os.wait())[0] != agent.pid:  # as process 1, it inherits every orphan
+    while (ended := os.wait())[0] != agent.pid:  # process 1 must also reap every orphan
         pass
     return 1 if ended[1] else 0
 

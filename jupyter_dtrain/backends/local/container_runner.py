@@ -45,7 +45,7 @@ class ContainerRunner:
         self._python, *self._arguments = request["commands"][node]
         self._init_script = str(paths.private / f"{node}.init.py")
         self._events = EventWriter(paths.out, node, paths.attempt)
-        self._events.close()  # frees its reserved disk space, since the agent reserves its own
+        self._events.close()  # frees the writer's reserved disk space, since the agent reserves its own
 
     def run(self) -> int:
         shutil.copyfile(container_init.__file__, self._init_script)
@@ -75,7 +75,7 @@ class ContainerRunner:
         # One node pulls or builds, and the others find it done.
         with Lock(self._paths.private / "image.turn"), self._interruptible():
             image = self._pull_or_build(engine)
-        cache = cache_folder() / "containers" / image[:24]  # an environment fits only its own image
+        cache = cache_folder() / "containers" / image[:24]  # a cached environment fits only one image
         cache.mkdir(parents=True, exist_ok=True)
         env = {**self._variables(), CACHE_VARIABLE: str(cache), "USER": _user_name()}
         command = self._container_command(engine, image, [*self._request["mounts"], str(cache)])
@@ -123,7 +123,7 @@ class ContainerRunner:
         if visible_gpus():
             self._warn("Buildah gives a container no GPUs. Docker and Podman do.")
         containers.record_removal(self._paths, self._node, ["buildah", "rm", name])
-        engine.ask("from", "--pull-never", f"--name={name}", image)  # if this fails, so does the run
+        engine.ask("from", "--pull-never", f"--name={name}", image)  # `buildah run` reports a failure here
         options += [*engine.isolation, "--terminal=false"]
         return ["buildah", "run", *options, name, "--", "python3", self._init_script]
 
@@ -179,7 +179,7 @@ class ContainerRunner:
 
 
 def _user_inside(engine: ContainerEngine) -> str:
-    """Returns the user to run as, so that files belong to ours outside. Rootless engines map root to us."""
+    """Returns the container's UID:GID, so that the host user owns its files. Rootless engines need root."""
     if engine.name != "docker" or "rootless" in (engine.ask("info", "--format={{.SecurityOptions}}") or ""):
         return "0:0"
     return f"{os.getuid()}:{os.getgid()}"

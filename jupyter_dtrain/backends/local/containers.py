@@ -40,12 +40,12 @@ def diagnose() -> Check:
 
     try:
         return Check("containers", f"--image runs under {find_engine().name}")
-    except NoEngine as error:  # no fix, since few jobs need one
+    except NoEngine as error:  # not reported as a problem, since few jobs need a container engine
         return Check("containers", f"no engine works, so --image is ignored: {error}")
 
 
 def record_removal(paths: AttemptPaths, node: int, command: list[str]) -> None:
-    """Saves the command that removes a container before that is made, in case its runner is killed."""
+    """Saves a container's removal command before the container is made, in case its runner is killed."""
     (paths.private / f"{node}.container").write_text(json.dumps(command))
 
 

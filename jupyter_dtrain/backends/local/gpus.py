@@ -14,7 +14,7 @@ from ..base import NodeLayout
 
 def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> NodeLayout:
     """Returns the nodes with their GPUs, ranks and cores, and notes on what had to be ignored."""
-    gpus = [name for name in gpus if not is_slice(name)] or gpus  # one job can't use both kinds
+    gpus = [name for name in gpus if not is_slice(name)] or gpus  # a job can't mix GPUs and MIG slices
     sliced = any(map(is_slice, gpus))
     nodes = [pool for pool in pools for _ in range(pool.replicas)]
     asked = [pool.accelerator.gpus if pool.accelerator else None for pool in nodes]
@@ -67,9 +67,9 @@ def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> NodeL
 
 
 def _most_gpus(pool: Pool, framework: str, sliced: bool) -> int | None:
-    """Returns how many a node that named no accelerator can use, or None if it can use any number."""
+    """Returns how many GPUs a node that named no accelerator can use, or None for any number."""
     if framework in ENGINES:
         return None
-    if framework == "tensorflow":  # its one process drives them all, but sees only one slice
+    if framework == "tensorflow":  # one process uses all of a node's GPUs, but sees only one MIG slice
         return 1 if sliced else None
     return pool.procs or (1 if sliced and framework != "none" else None)

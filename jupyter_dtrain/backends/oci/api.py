@@ -14,7 +14,7 @@ from ...storage import oci_login
 from ..batch.client import ApiError, Resource, ignoring
 
 _READ_TIMEOUT = 60
-_LOG_WINDOW = timedelta(days=13)  # a search may span 14
+_LOG_WINDOW = timedelta(days=13)  # a log search may span 14 days at most
 _LOG_LINES = 200
 
 
@@ -22,7 +22,7 @@ class Api:
     """Calls Data Science and Logging with one login."""
 
     def __init__(self, login: Mapping[str, str], endpoint: str | None) -> None:
-        # By the environment, so that the bucket is reached in the same way.
+        # Put the login in the environment, so that the bucket's store uses the same one.
         for name in (*oci_login.VARIABLES.values(), "OCI_CONFIG_FILE"):
             os.environ.pop(name, None)
         os.environ.update({oci_login.VARIABLES[key]: value for key, value in login.items()})

@@ -1,4 +1,4 @@
-"""Adds what only OCI's nodes need to the bootstrap. It runs there: standard library only, Python 3.9."""
+"""Extends the bootstrap for OCI. It runs on the nodes, with only Python 3.9's standard library."""
 
 from __future__ import annotations
 

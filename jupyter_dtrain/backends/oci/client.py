@@ -42,20 +42,20 @@ _STATES = {
 }
 _ACTIVITIES = {"IN_PROGRESS": "starting", "NEEDS_ATTENTION": "needs attention"}
 _POLLS_FOR_CONFLICT = 24
-_RECENT, _MOST_SEARCHED = 100, 2000  # runs
+_RECENT, _MOST_SEARCHED = 100, 2000  # numbers of job runs
 
 
 class OciClient(BatchClient):
-    """Notes a definition's "compartment" and "name" before it is created, and its id as "job" afterwards."""
+    """Calls OCI. It notes a definition's "compartment" and "name" before creating it, then its "job" id."""
 
     platform = "OCI"
     bootstrap = OciBootstrap()
-    ignores_repeats = True  # by retry tokens
+    ignores_repeats = True  # each create call carries a retry token
     name_note = "run"
 
     def __init__(self, options: OciOptions, request: Request | None) -> None:
         self._options = options
-        # Use what was in force at the submit, whatever this process's environment says.
+        # Use the settings from submit time, whatever this process's environment says.
         self.api = Api(request["_login"] if request else options.login(), options.endpoint)
         self._project = request["job"]["projectId"] if request else options.known_project()
         self._conflict_since: float | None = None
@@ -79,7 +79,7 @@ class OciClient(BatchClient):
         if sync_to := attempt.request["_sync_to"]:
             try:
                 storage.Location(sync_to).exists()
-            except storage.StorageError as error:  # the job's run may be allowed what we are not
+            except storage.StorageError as error:  # the job's run may have access that the user lacks
                 if isinstance(error, storage.NoBucket):
                     raise Refused(f"--sync-to: {error}") from None
 
@@ -130,7 +130,7 @@ class OciClient(BatchClient):
         """Deletes the definition with all its runs, after stopping any that a lost reply has left."""
         known = attempt.notes.get("job")
         for job in [known] if known else [each["id"] for each in self._definitions(attempt)]:
-            with contextlib.suppress(ApiError):  # if that matters, the delete fails too
+            with contextlib.suppress(ApiError):  # if a run is left active, the delete below fails too
                 for run in self._runs(attempt, job):
                     if not run.state.finished:
                         self.cancel(run.name)
@@ -185,7 +185,7 @@ class OciClient(BatchClient):
 
     def _check_shapes(self, names: list[str]) -> None:
         offered = []
-        with contextlib.suppress(ApiError):  # creating the job will tell
+        with contextlib.suppress(ApiError):  # creating the job will report an unknown shape
             offered = [each["name"] for each in self.api.listed("list_job_shapes", self.compartment)]
         for name in names:
             if offered and name not in offered:

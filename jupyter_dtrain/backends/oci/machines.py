@@ -15,7 +15,7 @@ DEFAULT = "VM.Standard.E4.Flex"
 _USUAL_CORES, _USUAL_MEMORY_A_CORE, _MOST_MEMORY_A_CORE = 2, 8, 64
 
 
-SHAPES = {  # a flexible one has its largest size, and those with GPUs are in the order of preference
+SHAPES = {  # a flexible shape is listed at its largest size, and GPU shapes are in order of preference
     shape.name: shape
     for shape in (
         FixedMachine(DEFAULT, 64, 1024),
@@ -61,7 +61,7 @@ def fill_in(pool: Pool) -> Pool:
     wanted = pool.accelerator if pool.accelerator and pool.accelerator.count else None
     name = {each.lower(): each for each in SHAPES}.get((pool.machine or "").lower(), pool.machine)
     shape = SHAPES.get(name) if name else _first_that_fits(pool, wanted)
-    if shape is None:  # a newer one, perhaps, which OCI will judge
+    if shape is None:  # the shape may be newer than our table, so leave it to OCI to check
         if (pool.cpus or pool.memory) and not is_flexible(name or ""):
             raise ValueError(f"{name} is not a flexible shape. Leave out --cpus and --memory.")
         count = (name or "").rpartition(".")[2]

@@ -24,7 +24,7 @@ from .options import URI, OciOptions
 
 UNKNOWN_COMPARTMENT = "<the project's compartment>"
 ARTIFACT = "dtrain_job"  # OCI wants an archive to be named after the one folder that it holds
-# Of those that Oracle lists as active, the one nearest to the kernel's Python.
+# Of the conda environments that Oracle lists as active, the one nearest to the kernel's Python.
 DEFAULT_CONDA = (
     "generalml_p312_cpu_x86_64_v1" if sys.version_info >= (3, 12) else "generalml_p311_cpu_x86_64_v3"
 )
@@ -176,7 +176,7 @@ def _pinned(planned: str, pinned: str) -> dict[str, str]:
     """Returns the fields for a pinned image. OCI wants its tag, and the digest separately."""
     repository, _, digest = pinned.partition("@")
     named = planned.partition("@")[0]
-    tag = f"job-{digest.removeprefix('sha256:')[:16]}" if "@<" in planned else "latest"  # as `images` tags it
+    tag = f"job-{digest.removeprefix('sha256:')[:16]}" if "@<" in planned else "latest"  # `publish`'s own tag
     has_tag = re.search(r":[\w.-]+$", named)
     return {"image": named if has_tag else f"{repository}:{tag}", "imageDigest": digest}
 

@@ -17,7 +17,7 @@ from .request import LONGEST_MINUTES
 REPOSITORY = "REGION.ocir.io/NAMESPACE/NAME"
 _OCIR = re.compile(r"([\w-]+\.ocir\.io|ocir\.[\w.-]+)/")
 _SMALLEST_DISK, _LARGEST_DISK = 50, 10_240
-_MOST_TAGS, _LONGEST_TAG = 8, 256  # two more are ours
+_MOST_TAGS, _LONGEST_TAG = 8, 256  # the backend adds two tags of its own
 
 
 def fill_in(spec: JobSpec, pools: Sequence[Pool], options: OciOptions) -> tuple[Pool, ...]:

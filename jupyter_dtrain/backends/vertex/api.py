@@ -28,8 +28,8 @@ from ..batch.options import ID_TAG
 from . import errors
 from .options import CREDENTIALS_VARIABLE
 
-_TIMEOUT = 60  # the SDK has none of its own
-_MOST_PAGES = 3  # the first may be empty
+_TIMEOUT = 60  # seconds; the SDK has no default timeout
+_MOST_PAGES = 3  # the first page of a log may be empty
 _LOG_IN = "Log in with: gcloud auth application-default login"
 
 
@@ -107,7 +107,7 @@ class Api:
             return list(map(_plain, itertools.islice(jobs, most)))
 
     def cancel_job(self, name: str) -> None:
-        with ignoring(400, 404), self._calling():  # it has ended already
+        with ignoring(400, 404), self._calling():  # the job has ended already
             self._jobs.cancel_custom_job(name=name, timeout=_TIMEOUT)
 
     def delete_job(self, name: str) -> None:
@@ -115,7 +115,7 @@ class Api:
             self._jobs.delete_custom_job(name=name, timeout=_TIMEOUT)
 
     def last_log_lines(self, job: Resource, *, service_only: bool = False) -> list[tuple[str, str]]:
-        """Returns (task, text) pairs, oldest first, from one page: a project may read 60 a minute."""
+        """Returns (task, text) pairs, oldest first, from one page: a project may read 60 pages a minute."""
         from google.cloud import logging_v2
 
         options = {"api_endpoint": self._endpoint} if is_loopback(self._endpoint) else None

@@ -1,4 +1,4 @@
-"""Adds what only Vertex's nodes need to the bootstrap. It runs there: standard library only, Python 3.9."""
+"""Extends the bootstrap for Vertex. It runs on the nodes, with only Python 3.9's standard library."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class VertexBootstrap(Bootstrap):
         for name in env.keys() & _OUTPUT_FOLDERS:  # torch.save does not understand gs://
             env[name] = self.mounted(env[name])
             make_shared_folder(env[name])
-        if os.path.isdir(_DRIVERS):  # an image that was not made for GPUs does not look there
+        if os.path.isdir(_DRIVERS):  # an image that was not made for GPUs lacks the drivers' paths
             for name, folder in (("PATH", "bin"), ("LD_LIBRARY_PATH", "lib64")):
                 env[name] = os.pathsep.join(filter(None, [env.get(name), f"{_DRIVERS}/{folder}"]))
         return env
@@ -126,12 +126,12 @@ def _source_nccl_script(script: Path) -> None:
     for line in filter(None, done.stdout.split(b"\0")):
         name, _, value = line.partition(b"=")
         os.environb[name] = value
-    libraries = [os.environ.get("LD_LIBRARY_PATH"), str(script.parent.parent / "lib64")]  # its plug-ins
+    libraries = [os.environ.get("LD_LIBRARY_PATH"), str(script.parent.parent / "lib64")]  # NCCL's plug-ins
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
 
 
 def _locate_in_pools(nodes: list[dict[str, Any]]) -> tuple[int, str]:
-    """Numbers the nodes through the pools in order. Reducers are in the third pool, but run no agent."""
+    """Returns this node's index, counted across pools, and node 0's address. Reducers are not counted."""
     spec = json.loads(os.environ.get("CLUSTER_SPEC") or "{}")
     first = [spec["task"]["type"] in _POOLS[node["role"]] for node in nodes].index(True)
     primary = next(name for name in _POOLS["primary"] if name in spec["cluster"])

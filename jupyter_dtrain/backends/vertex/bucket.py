@@ -10,7 +10,7 @@ def create_command(bucket: str, region: str) -> str:
 
 
 def problem_with(staging: str, project: str, region: str) -> str | None:
-    """Returns what is wrong, with the fix after the first line. Returns None if we may not see the bucket."""
+    """Returns the bucket's problem and, on later lines, the fix. A bucket that can't be read gives None."""
     bucket = staging.removeprefix("gs://").partition("/")[0]
     try:
         facts = storage.Location(staging).bucket_info()

@@ -51,7 +51,7 @@ class VertexClient(BatchClient):
 
     def __init__(self, options: VertexOptions, request: Request | None) -> None:
         project, region, key_file = options.known_project(), options.known_region(), options.key_file()
-        if request:  # use what was in force at the submit, whatever this process's environment says
+        if request:  # use the settings from submit time, whatever this process's environment says
             _, project, _, region = request["parent"].split("/")
             key_file = request["_credentials"] or key_file
         self.api = Api(None if project == UNKNOWN_PROJECT else project, region, options.endpoint, key_file)

@@ -1,4 +1,4 @@
-"""Chooses the image of each pool, and knows Google's prebuilt images."""
+"""Chooses the image of each pool, and recognises Google's prebuilt images."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from . import tpus
 _PREBUILT = re.compile(r"((us|europe|asia)-docker\.pkg\.dev/vertex-ai|gcr\.io/cloud-aiplatform)/training/")
 # The last release of each family of prebuilt training images. All are past their end of availability.
 _WITHDRAWN = {"tf": (2, 17), "pytorch": (2, 4), "sklearn": (1, 6), "scikit-learn": (1, 6), "xgboost": (2, 1)}
-_NEWEST_PYTHON_ON_TPUS = {"torch": (3, 13), "tensorflow": (3, 10)}  # with a build for TPUs
+_NEWEST_PYTHON_ON_TPUS = {"torch": (3, 13), "tensorflow": (3, 10)}  # limited by TPU builds
 
 
 def registry(region: str) -> str:

@@ -31,10 +31,10 @@ API_NAMES = {
 }
 WITH_RDMA = ("H200", "B200", "GB200")
 WITHOUT_PEERING = ("H100-MEGA-80GB", "H200", "B200")
-# Compute Engine gives these only as Spot or by flex start. Vertex's own manual lists them without that.
+# Compute Engine gives these machines only as Spot or by flex start. Vertex's manual states no such limit.
 RARELY_ON_DEMAND = ("a3-highgpu-1g", "a3-highgpu-2g", "a3-highgpu-4g")
 _HYPERDISK_ONLY = ("n4-", "g4-", "a3-ultragpu-", "a4-", "a4x-")
-_FASTER_N1 = {("V100", 4): 50, ("V100", 8): 100, ("T4", 2): 50, ("T4", 4): 100}  # Gbit/s at most
+_FASTER_N1 = {("V100", 4): 50, ("V100", 8): 100, ("T4", 2): 50, ("T4", 4): 100}  # top bandwidth in Gbit/s
 _RETIRED = {"K80": "T4", "P100": "T4"}
 _NOT_OFFERED = {"n1-standard-1", "n1-standard-2", "n1-highcpu-2", "n1-highcpu-4", "n1-highcpu-8"}
 _CPU_ONLY = re.compile(r"(e2|n2|n4|c2|m1)-(standard|highmem|highcpu|ultramem|megamem)-(\d+)")
@@ -45,7 +45,7 @@ class Machine:
     name: str
     cpus: int
     memory: float  # GiB
-    gbps: int  # its highest bandwidth, in Gbit/s
+    gbps: int  # the highest network bandwidth, in Gbit/s
     takes: Mapping[str, tuple[int, ...]]  # the possible counts of each type of GPU
     needs_gpus: bool = True
 
@@ -102,13 +102,13 @@ def bandwidth(pool: Pool) -> int | None:
         return min(16 if found[1] == "e2" else 32, 2 * int(found[3]))
     if not (machine := MACHINES.get(name)):
         return None
-    if pool.accelerator and machine.cpus > 16:  # up to there, the cores set the limit
+    if pool.accelerator and machine.cpus > 16:  # up to 16 cores, the core count limits the bandwidth
         return _FASTER_N1.get((pool.accelerator.type, pool.accelerator.count), machine.gbps)
     return machine.gbps
 
 
 def boot_disk_type(name: str) -> str | None:
-    """Returns the only type that the machine boots from, or None where Vertex's default of pd-ssd will do."""
+    """Returns the boot disk type that the machine requires, or None if Vertex's default, pd-ssd, works."""
     return "hyperdisk-balanced" if name.startswith(_HYPERDISK_ONLY) else None
 
 
@@ -147,7 +147,7 @@ def _smallest(pool: Pool, accelerator: Accelerator | None) -> Machine:
             f"The largest is {largest.name}, with {largest.cpus} cores and {largest.memory:g}G. "
             "Ask for less, or name one with --machine."
         )
-    # Unless the user has sized it, each GPU gets four cores to feed it, and the usual share of memory.
+    # Among the machines that are large enough, prefer four cores for each GPU and the usual share of memory.
     fed = 4 * (accelerator.count if accelerator else 1)
     return min(large_enough, key=lambda m: (m.cpus < fed, m.cpus, "highcpu" in m.name, m.memory))
 

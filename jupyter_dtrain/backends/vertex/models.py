@@ -14,7 +14,7 @@ from ..staging import Staging
 from . import containers
 from .api import Api
 
-_SERVING_IMAGES = {  # Google's prebuilt ones, by the file that each loads
+_SERVING_IMAGES = {  # Google's prebuilt images, by the model file that each loads
     "saved_model.pb": "tf2-cpu.2-15",
     "model.mar": "pytorch-cpu.2-4",
     **dict.fromkeys(["model.joblib", "model.pkl"], "sklearn-cpu.1-6"),

@@ -28,7 +28,7 @@ _POOL_NUMBERS = {"primary": 0, "worker": 1, "parameter-server": 2, "reduction-se
 _MOST_VARIABLES = 99  # of Vertex's 100, since one is the key to the secrets in staging
 _USUAL_DISK = 100  # GB
 _NCCL_SCRIPT = "/usr/local/gib/scripts/set_nccl_env.sh"
-# Its arguments are the interpreter, the sdist, and those of start.py.
+# A shell script whose arguments are the interpreter, the sdist, and those of start.py.
 _INSTALL_SDIST = (
     'python=$1 sdist=$2 && shift 2 && site=`mktemp -d` && "$python" -m pip install --quiet --no-index '
     f'--no-deps --target "$site" "$sdist" && exec "$python" -I "$site/{SDIST_MODULE}/start.py" "$@"'
@@ -126,7 +126,7 @@ def _program(
     arguments += ["--secret-manager", options.endpoint or ""] if is_loopback(options.endpoint) else []
     arguments += ["--bundle", JOB_FOLDER] if package == "image" else []
     common = present({"args": [*map(_literal, arguments)], "env": _secrets(plan_input)})
-    if package == "sdist" and containers.is_prebuilt(image):  # Vertex installs an sdist only there
+    if package == "sdist" and containers.is_prebuilt(image):  # only prebuilt images install sdists
         sdist = {"packageUris": [f"{folder}/{SDIST_MODULE}.tar.gz"], "pythonModule": f"{SDIST_MODULE}.start"}
         return {"pythonPackageSpec": {"executorImageUri": image, **sdist, **common}}
     image = images.planned(plan_input.spec, image)
@@ -146,7 +146,7 @@ def _hardware_arguments(pool: Pool, plan_input: PlanInput, options: VertexOption
         return ["--tpu", "--libtpu", *["--pjrt"] * (tpus.generation_of(pool) == "TPU-V5E")]
     if not pool.accelerator:
         return []
-    # NCCL loads one plug-in, so reducers rule RDMA out. Google's own training images have theirs already.
+    # NCCL loads one plug-in, so reducers rule RDMA out. Google's training images have the reducers' plug-in.
     if any(each.role == "reduction-server" for each in plan_input.pools):
         return [] if containers.is_prebuilt(pool.image or "") else ["--reduction-server"]
     return ["--nccl-script", _NCCL_SCRIPT] if pool.accelerator.type in machines.WITH_RDMA else []
@@ -175,7 +175,7 @@ def _secret_version(name: str, reference: str) -> str:
 
 def _scheduling(plan_input: PlanInput, options: VertexOptions) -> dict[str, Any]:
     timeout = time_limit(plan_input)
-    # This covers only Vertex's internal errors. It still restarts a job that lacks or loses machines.
+    # disableRetries covers only internal errors. Vertex still restarts a job that lacks or loses machines.
     scheduling: dict[str, Any] = {"timeout": f"{timeout}s", "disableRetries": True}
     if options.flex_start:
         wait = options.max_wait and f"{math.ceil(options.max_wait)}s"

@@ -14,7 +14,7 @@ OLDER_MACHINE = "cloud-tpu"  # for v2 and v3, which are counted in cores and hav
 
 _FLAT = ("2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16")
 _CUBES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8", "8x8x16")
-# Each machine's generation and topologies. Where two offer the same, the first has fewer hosts.
+# Each machine's generation and topologies. Of two machines with one topology, the first needs fewer hosts.
 _SLICES = {
     **{
         f"{family}-{size}": (generation, topologies)
@@ -88,7 +88,7 @@ def oldest_python(pool: Pool) -> tuple[int, int]:
 
 
 def problems(pool: Pool, framework: str) -> Iterator[str]:
-    """Yields why that framework can't run on this slice."""
+    """Yields the reasons why `framework` can't run on the pool's slice."""
     if framework != "tensorflow":
         return
     if generation_of(pool) in _WITHOUT_TENSORFLOW:
