@@ -28,7 +28,7 @@ class TaskOutput:
 
     def relay(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            self._logs = self._logs.resolve()  # each worker that starts removes the link and recreates it
+            self._logs = self._logs.resolve()  # each new worker removes and recreates `session_latest`
             self._open_new_files()
         for log in self._open:
             log.relay()
@@ -53,7 +53,7 @@ class _Log:
 
     def relay(self) -> None:
         is_complete = not _is_alive(self._writer)
-        size = os.fstat(self.file.fileno()).st_size  # a flood must not keep the other files waiting
+        size = os.fstat(self.file.fileno()).st_size  # a fast-growing log must not delay the others
         while self.file.tell() < size and (data := self.file.read(_CHUNK_BYTES)):
             lines, newline, self._unfinished = (self._unfinished + data).rpartition(b"\n")
             _write(_FOR_RAY_ITSELF.sub(b"", lines + newline))
