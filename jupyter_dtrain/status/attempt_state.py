@@ -112,7 +112,8 @@ class AttemptState:
         cause = self.cause()
         if not cause or "lost" not in cause or self._nodes.get(cause["node"]) != "failed":
             return None
-        went_unnoticed = cause.get("silent")  # the platform let the job run on meanwhile
+        # A platform lets a job run on with a silent node. In format 1, only the summary tells of the silence.
+        went_unnoticed = cause.get("silent", "was silent" in cause["summary"])
         return cause if went_unnoticed or _EXIT_OF_A_FAILED_AGENT.search(error.partition("\n")[0]) else None
 
     def fail(self, summary: str, hint: str = "", traceback: str = "", **marks: Any) -> None:

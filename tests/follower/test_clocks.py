@@ -147,3 +147,11 @@ def test_a_platform_does_not_shift_the_blame_to_the_node_that_saw_a_loss(tmp_pat
     attempt.emit(0, "node", state="ended")
     attempt.state.add_status(Status(finished=True, error=error), forced=False)
     assert attempt.state.cause()["summary"].startswith(summary)
+
+
+def test_a_silent_node_keeps_the_blame_in_events_of_format_1(tmp_path):
+    attempt = Attempt(tmp_path, nodes=2)
+    attempt.emit(0, "failure", lost=1, summary="node 1 was lost: it was silent for 60 s")
+    attempt.emit(0, "node", state="ended")
+    attempt.state.add_status(Status(finished=True, error="replica 0 failed"), forced=False)
+    assert attempt.state.cause()["summary"].startswith("node 1 was lost")
