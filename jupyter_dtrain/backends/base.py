@@ -101,6 +101,7 @@ class Status:
     details: Mapping[str, str] = field(default_factory=dict)  # machine facts that the verb `status` shows
     interrupted: bool = False  # the `error` is a preemption or a machine's fault, so --retries applies
     awaits_submitter: bool = False  # only the machine that submitted the job can make it progress
+    sending: bool = False  # the nodes' files are still arriving, so `seconds_to_save` has yet to begin
 
 
 @dataclass(frozen=True)

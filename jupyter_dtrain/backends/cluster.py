@@ -143,7 +143,9 @@ class ClusterOutput:
         exited = {int(node): how or "never started" for node, how in saved.exited.items()}
         if saved.cancelled or saved.error:  # a cancel or an error explains more than the nodes' exits do
             exited = {}
-        return Status(saved.finished, exited, saved.activity, saved.error, saved.cancelled)
+        return Status(
+            saved.finished, exited, saved.activity, saved.error, saved.cancelled, sending=saved.sending
+        )
 
     def update(self, store: OutputStore, *, controller_is_gone: bool = False) -> bool:
         """Fetches new output and status. Returns False if `_SECONDS_A_TURN` ran out before the last event.

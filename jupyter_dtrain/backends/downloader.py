@@ -18,7 +18,7 @@ from ..runtime.checkpoints.store import CheckpointStore
 from ..runtime.output.bucket import open_store
 from ..runtime.output.store import ATTRIBUTES, STREAMS, OutputStore, PathStore, is_safe_name
 from ..runtime.protocol.events import EventWriter, segment_path
-from ..runtime.protocol.launch import CHECKPOINTS
+from ..runtime.protocol.launch import ABANDONED, CHECKPOINTS, UNFETCHED
 from .base import AttemptPaths
 
 _THREADS = 16
@@ -87,10 +87,10 @@ class OutputDownloader:
         return False
 
 
-def fetch_deferred(paths: AttemptPaths, *, cancelled: bool) -> None:
+def fetch_deferred(paths: AttemptPaths) -> None:
     """Downloads, as the job ends, the checkpoint contents that were left in --staging and still matter.
 
-    Raises while the files can't be read. For a `cancelled` job, a permanent error only adds a warning.
+    Raises while the files can't be read. Only a cancel that follows a permanent error gives them up.
     """
     deferred = read_deferred(paths.out)
     needed = deferred.keys() & with_deferred(paths.out).needed()
@@ -104,10 +104,11 @@ def fetch_deferred(paths: AttemptPaths, *, cancelled: bool) -> None:
         except (DTrainError, OSError) as error:
             if not getattr(error, "permanent", True):
                 raise
-            if not cancelled:
+            if not (paths.out / ABANDONED).exists():
+                (paths.out / UNFETCHED).touch()
                 raise DTrainError(
                     f"the job has ended, but its checkpoint can't be fetched. {error}\n"
-                    f"If the bucket is lost to you, do without it: dtrain cancel {paths.job_id}"
+                    f"If that can't be mended, do without it: dtrain cancel {paths.job_id}"
                 ) from None
             add_warning(paths, f"The last checkpoint could not be fetched, and is only in {uri}. {error}")
     (paths.out / DEFERRED).unlink()

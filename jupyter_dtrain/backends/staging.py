@@ -143,11 +143,15 @@ class Staging:
             for key in used - kept:
                 if not key.startswith("jobs/"):
                     (self.shared / key).remove()
-            # A checkpoint's owner with no `uses` file was deleted earlier, except for files then in use.
             owners = {key.split("/")[1] for key in used if key.startswith("jobs/")}
-            for job_id in {self._id, *(owners - others)}:
+            for job_id in {self._id, *filter(self._is_deleted, owners - others)}:
                 self._remove_except(f"jobs/{job_id}", kept)
             self._uses.remove()
+
+    def _is_deleted(self, job_id: str) -> bool:
+        """Tells whether only checkpoint files are left. A cluster's job of format 1 has no `uses` either."""
+        key = f"jobs/{job_id}"
+        return all(_SHARED_KEY.match(f"{key}/{name}") for name in (self.shared / key).sizes())
 
     def _remove_except(self, key: str, kept: Set[str]) -> None:
         if below := {each for each in kept if each.startswith(f"{key}/")}:

@@ -16,7 +16,7 @@ from ..follower.supervisor import FollowerSupervisor
 from ..locks import Lock
 from ..runtime.changes.summary import FORMAT_1, SUMMARY, Summary
 from ..runtime.output import artifacts
-from ..runtime.protocol.launch import JOB_VARIABLE
+from ..runtime.protocol.launch import ABANDONED, JOB_VARIABLE, UNFETCHED
 from ..runtime.protocol.manifest import MANIFEST, read_manifest
 from ..runtime.system.polling import poll_interval
 from ..snapshot import Blocker, Snapshot, State
@@ -150,6 +150,8 @@ class JobHandle(Handle):
             return False
         try:
             self.folder.request_cancel()
+            with contextlib.suppress(FileNotFoundError):
+                (self.folder.paths.out / UNFETCHED).replace(self.folder.paths.out / ABANDONED)
         except OSError as error:
             raise DTrainError(
                 f"Job {self.id} can't be asked to stop: {error}. Fix that and try again."

@@ -78,7 +78,8 @@ class AttemptRunner:
         if known or self.attempt.sent.exists():
             if not (status and status.finished):
                 with _collecting(errors):
-                    self.stopper.stop_if_due(caught_up=self._caught_up)
+                    sending = bool(status and status.sending)
+                    self.stopper.stop_if_due(caught_up=self._caught_up, sending=sending)
             elif self.backend.remote and not self._failed_calls:  # keeps an error on the card
                 self._writer.save_if_due("fetching its files", next_in=math.inf)
             with _collecting(errors):

@@ -82,7 +82,7 @@ class Follower:
             if not runner.blocker:  # keeps an error on the card
                 self._writer.save_if_due("fetching its files", next_in=math.inf)
             try:
-                fetch_deferred(runner.attempt.paths, cancelled=self._folder.cancel_requested_at is not None)
+                fetch_deferred(runner.attempt.paths)
             except (DTrainError, OSError) as error:
                 runner.lose_contact(error)
                 return False

@@ -39,7 +39,7 @@ class Stopper:
             with contextlib.suppress(OSError), self._attempt.stopped.open("a", encoding="utf-8") as file:
                 file.writelines(f"{summary}\n" for summary in summaries)
 
-    def stop_if_due(self, *, caught_up: bool) -> None:
+    def stop_if_due(self, *, caught_up: bool, sending: bool = False) -> None:
         """Stops the attempt if due. Until the follower has `caught_up`, busy nodes look like absent ones."""
         attempt, backend, state = self._attempt, self._backend, self._state
         cancelled = attempt.job.check_cancelled()
@@ -48,7 +48,7 @@ class Stopper:
         if not cancelled and (not failed or attempt.may_be_retried_elsewhere):
             self._stopping_since = math.inf  # the platform may have restarted a lone node
             return
-        self._stopping_since = min(self._stopping_since, time.monotonic())
+        self._stopping_since = min(math.inf if sending else self._stopping_since, time.monotonic())
         grace = 3 * attempt.launch.limits.stop_grace + backend.seconds_to_save
         grace += SECONDS_TO_SAVE * state.waited_for_results
         # A remote job is billed until the platform ends it, also once its agents have nothing left to do.

@@ -90,7 +90,7 @@ class AttemptFolder:
     def save_outcome(self, outcome: Status) -> None:
         if not self._outcome.exists():
             fields = dataclasses.asdict(outcome)
-            del fields["awaits_submitter"]  # never true of a finished attempt
+            del fields["awaits_submitter"], fields["sending"]  # never true of a finished attempt
             fields |= {"over": fields.pop("finished"), "gone": fields.pop("exited_nodes")}
             write_atomically(self._outcome, json.dumps(fields))
 

@@ -81,6 +81,20 @@ def test_only_time_that_passes_counts_against_the_timeout(tmp_path, monkeypatch,
     assert attempt.stops and "past its timeout" in attempt.state.cause()["summary"]
 
 
+def test_a_stop_is_not_forced_while_files_arrive(tmp_path, monkeypatch):
+    attempt = Attempt(tmp_path)
+    attempt.job.check_cancelled = lambda: True
+    monkeypatch.setattr(
+        "jupyter_dtrain.follower.stopping.time", SimpleNamespace(monotonic=lambda: attempt.now)
+    )
+    for attempt.now, sending in ((0, False), (1000, True), (1010, False)):
+        attempt.stopper.stop_if_due(caught_up=True, sending=sending)
+    assert attempt.stops == [False]
+    attempt.now = 1100
+    attempt.stopper.stop_if_due(caught_up=True)
+    assert attempt.stops == [False, True]
+
+
 def test_a_step_of_the_clock_does_not_make_a_follower_look_frozen(tmp_path, monkeypatch):
     folder, killed = SimpleNamespace(heartbeat=tmp_path / "follower.json"), []
     monkeypatch.setattr(heartbeat.threading.Thread, "start", lambda self: None)

@@ -8,6 +8,7 @@ import glob
 import json
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ...runtime.cluster.ray.head import INDEX, command_package
@@ -56,6 +57,13 @@ class RayHeadStore(OutputStore):
         return {
             name[len(prefix) :]: size for name, (size, _) in self._index.items() if name.startswith(prefix)
         }
+
+    def download(self, file: Path) -> None:
+        try:
+            super().download(file)
+        except FileNotFoundError:  # a killed controller's index may list an artifact that the job has removed
+            if not self._name.startswith("artifacts/"):
+                raise
 
     def _chunks(self) -> Iterator[bytes]:
         size, inline = self._index.get(self._name, (None, None))

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...errors import DTrainError, Refused
 from ...runtime.cluster.ray.controller import NO_CHECKPOINT, UNSAVED
+from ...runtime.output.store import PathStore
 from ...storage import StorageError
 from ...wording import last_line
 from .. import cluster, commands
@@ -40,6 +41,7 @@ class RayAttempt(cluster.ClusterAttempt):
         super().__init__(paths, request)
         self.dashboard = dashboard
         self._first_tried = math.inf
+        self._head_lost_files = PathStore(paths.out / "head-lost-files")  # later attempts then send theirs
         self._converter: external_jobs.LogConverter | None = None
 
     def submit(self, secrets: Mapping[str, str], progress: ProgressFn) -> None:
@@ -111,7 +113,7 @@ class RayAttempt(cluster.ClusterAttempt):
     def _references(self) -> dict[str, str]:
         """Returns the checkpoint files that the controller can take from --staging, or else from the head."""
         is_private = "folder" in self.request  # a private cluster runs on this machine
-        if is_private or not (wanted := checkpoint_references(self.paths)):
+        if is_private or self._head_lost_files.exists() or not (wanted := checkpoint_references(self.paths)):
             return {}
         if self.staging:
             return self.staging.reference_checkpoint(self.paths)
@@ -188,6 +190,9 @@ class RayAttempt(cluster.ClusterAttempt):
             return status if output.begun else Status(activity="waiting for Ray to start it")
         if job["status"] == "STOPPED":
             return Status(finished=True, cancelled=True)
+        if job.get("driver_exit_code") == NO_CHECKPOINT:  # later than `submit` waited
+            self._head_lost_files.write(b"")
+            return Status(finished=True, error=external_jobs.why_failed(job), interrupted=True)
         # The controller was lost, or else its node or supervisor was before it could begin.
         was_lost = output.begun or "SUPERVISOR_ACTOR_DIED" in (job.get("error_type") or "")
         return Status(finished=True, error=external_jobs.why_failed(job), interrupted=was_lost)

@@ -26,7 +26,7 @@ from .staging_copy import StagingCopier
 from .status import ARCHIVE, STATUS, ControllerStatus
 
 _PART_BYTES = 16 << 20
-_SECONDS_TO_SAVE = 600  # how long a stopped node may take to send its files
+_SECONDS_TO_SAVE = 600  # how long a stopped node may go on while no file moves
 _SHORTEST_LEASE = 50  # seconds
 _OUTPUT = re.compile(r"(streams|events|results|artifacts|checkpoints|ended)/.+", re.DOTALL)
 
@@ -78,6 +78,7 @@ class JobController:
         self._commands: list[str] = []
         self._started = time.monotonic()
         self._stopping_since = math.inf
+        self._moved_at = -math.inf  # when any node's file was last on its way here, or to --staging
         self._leader: Future[str] = Future()
 
     def add_checkpoint(self) -> None:
@@ -112,7 +113,7 @@ class JobController:
 
     def finish(self) -> str:
         """Marks the store as complete. Returns the error from copying it to --staging, or ""."""
-        self._status.activity, self._status.finished = "", True
+        self._status.activity, self._status.sending, self._status.finished = "", False, True
         self._publish_status()
         if not self._copier:
             return ""
@@ -138,6 +139,7 @@ class JobController:
         exits: queue.Queue[tuple[int, str]] = queue.Queue()
         threads = [in_background(self._run_node, node, exits) for node in range(len(self._launch.nodes))]
         while len(self._status.exited) < len(threads):
+            self._status.sending = time.monotonic() - self._moved_at < self._launch.limits.heartbeat
             self._publish_status()
             if self._read_commands() or any(self._status.exited.values()):
                 self._stopping_since = min(self._stopping_since, time.monotonic())
@@ -184,7 +186,8 @@ class JobController:
             if self._is_stopping:
                 commands.add(STOP_FILE)
                 is_frozen = now - heard_at > 2 * limits.heartbeat  # a living agent keeps writing events
-                if is_frozen or now - self._stopping_since > 2 * limits.stop_grace + _SECONDS_TO_SAVE:
+                waited = now - max(self._stopping_since, self._moved_at)
+                if is_frozen or waited > 2 * limits.stop_grace + _SECONDS_TO_SAVE:
                     commands.add(KILL_FILE)
             confirmed = receiver.take_confirmed()
             wait = 0.02 if receiver.is_busy else self._pause(0.1, 1)
@@ -192,6 +195,8 @@ class JobController:
             chunks, how = self._nodes.call(node, "report", name, *news)
             delivered |= commands
             heard_at = time.monotonic() if chunks else heard_at
+            if receiver.is_busy or any(not chunk[1].startswith("events/") for chunk in chunks):
+                self._moved_at = time.monotonic()
             receiver.receive(chunks)
             if how is not None:
                 if how:

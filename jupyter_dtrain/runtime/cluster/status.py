@@ -18,6 +18,7 @@ class ControllerStatus:
     error: str = ""
     cancelled: bool = False
     finished: bool = False  # the store is complete
+    sending: bool = False  # files have lately been on their way from the nodes
 
     def to_json(self) -> bytes:
         return json.dumps(asdict(self)).encode()

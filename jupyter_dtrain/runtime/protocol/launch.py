@@ -20,6 +20,8 @@ KILL_FILE = "kill"  # in the output folder; on Ray and Dask, its presence kills 
 STACK_REQUESTS = "stack-requests"  # in the output folder; each new file in it requests the ranks' stacks
 TIMEOUT_REQUEST = "timeout"  # the stack request that agents make by themselves at a timeout
 CHECKPOINTS = "checkpoints"  # in a bundle: what every node finds in `checkpoint_dir()`
+# In the follower's `out`. The first says that the checkpoint can't be fetched, and a cancel renames it.
+UNFETCHED, ABANDONED = "unfetched", "abandoned"
 FINISHED = "finished\n"  # starts a rank's crash dump once its code has ended and its results are saved
 ROOT = "work/job/files"  # in a node's folder: the job's copy of the bundle's files
 SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no index has

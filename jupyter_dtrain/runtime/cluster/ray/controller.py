@@ -139,11 +139,12 @@ class _HeadNode:
 
 
 class _Observer:
-    """Prints events for the job's log on the dashboard, and indexes each checkpoint that is committed."""
+    """Prints events for the job's log on the dashboard, and indexes the files that have arrived."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._printers: dict[int, ConsolePrinter] = {}
+        self._has_unindexed = False  # such files wait for the next events, since an index lists all files
 
     def __call__(self, name: str) -> None:
         if name.startswith("events/"):
@@ -151,5 +152,9 @@ class _Observer:
             printer = self._printers.setdefault(node, ConsolePrinter(node))
             for line in (self._folder / name).read_bytes().splitlines():
                 printer(json.loads(line))
-        elif name.startswith(f"{CHECKPOINTS}/") and name.endswith(".json"):
-            head.write_index(self._folder)  # so the checkpoint can be fetched if this process is killed
+        is_commit = name.startswith(f"{CHECKPOINTS}/") and name.endswith(".json")
+        if name.startswith(("results/", "artifacts/")):
+            self._has_unindexed = True
+        elif is_commit or self._has_unindexed:
+            self._has_unindexed = False
+            head.write_index(self._folder)  # so the files can be fetched even if this process is killed
