@@ -48,6 +48,10 @@ def test_another_machine_sees_one_job_launches_nothing_and_can_resume_it(
             each for each in json.loads(command("list", "--json", *where).stdout) if job.id in each["id"]
         ]
         assert (listed["id"], listed["state"]) == (job.id, "succeeded")
-        assert submit(code, resume=job.id, **vertex.flags).wait().logs(0) == "found 7\n"
+        resumed = submit(code, resume=job.id, **vertex.flags)
+        assert resumed.wait().logs(0) == "found 7\n"
         dtrain.get_job(job.id).delete()
+        [still_used] = vertex.leftovers(job.id)  # the resumed job refers to it
+        assert f"{job.id}-2/out/checkpoints/1-0/files/" in still_used
+        resumed.delete()
     assert vertex.leftovers(job.id) == []

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -72,7 +73,7 @@ def start_ray(folder, head, workers, start):
 
 
 def start_dask(folder, head, workers, start):
-    mine = write_identity(os.path.abspath("identity.pem"), "secret")
+    mine = write_identity(Path("identity.pem").absolute(), "secret")
     for host in (head, *workers):
         with open(mine) as identity:
             subprocess.run(
