@@ -14,8 +14,8 @@ from .common import kernel, report, scratch, seconds
 ROUNDS = int(os.environ.get("ROUNDS", "5"))
 
 
-def first_cell(sdk: str, submit: str) -> tuple[str, float]:
-    """Returns the figures of a fresh kernel's first submit, and its ratio to importing the SDK."""
+def first_cell(cloud: str, sdk: str, submit: str, target: float | None = 0.5) -> bool:
+    """Reports a fresh kernel's first submit against importing the SDK. Returns whether it meets `target`."""
     timed = f"import time; t = time.perf_counter(); import {sdk}; print(time.perf_counter() - t)"
     imports, cells = [], []
     for _ in range(ROUNDS):
@@ -26,7 +26,8 @@ def first_cell(sdk: str, submit: str) -> tuple[str, float]:
             fresh("%dtrain wait")
     cell, imported = median(cells), median(imports)
     figures = f"{cell:.2f} s = {cell / imported:.2f} × importing {sdk} ({imported:.2f} s)"
-    return figures, cell / imported
+    verdict = (f"≤ {target} ×", cell / imported <= target) if target else ()
+    return report(f"a kernel's first {cloud} cell", figures, *verdict)
 
 
 def main() -> int:
@@ -37,10 +38,10 @@ def main() -> int:
             f"--subscription {azure.subscription} --resource-group {azure.group} "
             f"--workspace {azure.workspace} --endpoint {azure.endpoint} --token-file {azure.token_file}"
         )
-        figures, _ = first_cell("oci.data_science", f"%%dtrain submit --poll 0.5 --backend oci {on_oci}")
-        report("a kernel's first OCI cell", figures)  # Oracle's SDK loads lazily, so it sets no useful bar
-        figures, ratio = first_cell("azure.ai.ml", f"%%dtrain submit --poll 0.5 --backend azure {on_azure}")
-        return not report("a kernel's first Azure cell", figures, "≤ 0.5 ×", ratio <= 0.5)
+        submit = "%%dtrain submit --poll 0.5 --backend"
+        # Oracle's SDK loads lazily, so its import is no useful target.
+        first_cell("OCI", "oci.data_science", f"{submit} oci {on_oci}", target=None)
+        return not first_cell("Azure", "azure.ai.ml", f"{submit} azure {on_azure}")
 
 
 if __name__ == "__main__":

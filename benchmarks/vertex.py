@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.standins.vertex import Vertex
 
-from .clouds import return_time
+from .clouds import first_cell
 from .common import kernel, report, scratch
 
 WATCHED = 90  # seconds
@@ -34,7 +34,7 @@ def main() -> int:
         with kernel() as run:
             run("%load_ext jupyter_dtrain\nimport time, jupyter_dtrain as dtrain")
             return [
-                return_time("Vertex", "google.cloud.aiplatform", submit),
+                first_cell("Vertex", "google.cloud.aiplatform", submit),
                 log_reads(run, submit, vertex),
             ].count(False)
 
