@@ -24,6 +24,7 @@ def test_the_follower_imports_only_the_standard_library():
         [sys.executable, "-c", f"{code}; print(*set(sys.modules) - old)"], text=True
     )
     assert {name.partition(".")[0] for name in loaded.split()} - sys.stdlib_module_names == {"jupyter_dtrain"}
+    assert not {"hashlib", "tarfile"} & set(loaded.split())  # they would add a fifth to its memory
 
 
 def test_the_page_of_flags_is_current():

@@ -11,7 +11,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import tarfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -36,6 +35,8 @@ def ray_working_folder(
     paths: AttemptPaths, files: Mapping[str, bytes], request: Request, archive: Path
 ) -> dict[str, bytes]:
     """Returns the files as the bundle's own controller expects them, for a retry or a queued job."""
+    import tarfile  # slow to import, and every follower imports this module
+
     with tarfile.open(archive) as members:
         data = [each.offset for each in members if each.name.startswith("data/")]
     order = {**request, "kept": min(data, default=archive.stat().st_size)}

@@ -6,7 +6,6 @@ and it travels with the job's secrets. Only an export, which holds no secret, de
 
 from __future__ import annotations
 
-import hashlib
 import os
 from datetime import datetime
 from pathlib import Path
@@ -33,6 +32,8 @@ def key_and_certificate(secret: str) -> str:
 
     The text depends only on the secret, so an export's nodes get the same identity without exchanging it.
     """
+    import hashlib  # every follower imports this module, and OpenSSL would add 4 MiB to it
+
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes
     from cryptography.hazmat.primitives.asymmetric import ec
