@@ -75,7 +75,8 @@ def test_on_a_cloud_a_checkpoint_is_never_uploaded_again_and_stays_while_it_is_n
     vertex, project, monkeypatch, tmp_path
 ):
     staging = vertex.flags["staging"]
-    first = submit(PREEMPTED, retries=1, **vertex.flags)
+    # After SIGKILL, a cloud node's last lines may never be uploaded.
+    first = submit(TRAINING.format(then="os.kill(os.getppid(), 15)"), retries=1, **vertex.flags)
     assert found_by(first) == ["False", str(SIZE)]
     [key] = references_in(staging, f"{first.id}-2")
     assert key.startswith(f"jobs/{first.id}/out/checkpoints/")
