@@ -1,0 +1,108 @@
+"""Exchanges data between the ranks, in process groups that the user's code does not see."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import os
+import pickle
+import struct
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ...errors import DTrainError
+from ..protocol.rank_channel import NO_NCCL_VARIABLE
+
+# Every exchange begins with a message of one size, so that ranks that disagree can say so, and don't hang.
+_MESSAGE_BYTES = 4096
+_HEADER = struct.Struct("<56sq")  # the purpose, and the length of the content
+_ROOM = _MESSAGE_BYTES - _HEADER.size
+_NO_TIMEOUT = datetime.timedelta(days=20)  # the agents find a lost rank, and a step may take any time
+
+
+class OutOfStepError(DTrainError):
+    def __init__(self, evidence: str) -> None:
+        super().__init__(
+            f"The ranks no longer run the same steps: {evidence}. Each rank runs the whole cell, so it must "
+            "not depend on what differs between processes, such as `os.urandom`, a process id, threads or a "
+            "service. Seed or remove that, or submit with --procs 1."
+        )
+
+
+class Group:
+    """Connects all ranks of the job. Each must make the same calls in the same order."""
+
+    def __init__(self, name: str) -> None:
+        self.rank, self.size = int(os.environ["DTRAIN_RANK"]), int(os.environ["DTRAIN_WORLD_SIZE"])
+        self._name = name
+        self._backends: dict[str, Any] = {}
+
+    def exchange(self, purpose: str, value: Any) -> list[Any]:
+        """Returns every rank's `value`. `purpose` completes "rank 1 …", as in "loads a batch"."""
+        return [pickle.loads(each) for each in self.exchange_bytes(purpose, pickle.dumps(value, 5))]
+
+    def exchange_bytes(self, purpose: str, content: bytes | bytearray) -> list[memoryview]:
+        """Returns every rank's `content`, which may be of any length."""
+        first = _HEADER.pack(purpose.encode(), len(content)) + content[:_ROOM]
+        messages = self._gather_bytes(first, _MESSAGE_BYTES)
+        purposes, lengths = zip(*map(_HEADER.unpack_from, messages))
+        for rank, other in enumerate(purposes):
+            if other != purposes[0]:
+                ours, theirs = (each.rstrip(b"\0").decode(errors="replace") for each in (purposes[0], other))
+                raise OutOfStepError(f"rank 0 {ours} while rank {rank} {theirs}")
+        if max(lengths) <= _ROOM:
+            return [each[_HEADER.size :][:length] for each, length in zip(messages, lengths)]
+        return [each[:length] for each, length in zip(self._gather_bytes(content, max(lengths)), lengths)]
+
+    def gather(self, tensor: Any) -> Any:
+        """Returns every rank's tensor, stacked. All must have one shape and type."""
+        device = self._device_for(tensor)
+        flat = tensor.detach().to(device).contiguous().view(-1).view(torch.uint8)
+        stacked = flat.new_empty((self.size, len(flat)))
+        self._backend(device).allgather([list(stacked)], [flat]).wait()
+        return stacked.view(tensor.dtype).view(self.size, *tensor.shape).to(tensor.device)
+
+    def start_sum(self, tensor: Any) -> Any:
+        """Starts to add up a contiguous tensor over the ranks, in place. The result has a `wait` method."""
+        return self._backend(tensor.device).allreduce([tensor])
+
+    def _gather_bytes(self, content: bytes | bytearray, length: int) -> list[memoryview]:
+        received = memoryview(bytearray(length * (self.size + 1)))
+        received[: len(content)] = content
+        own, *rows = torch.frombuffer(received, dtype=torch.uint8).view(-1, length)
+        self._backend(own.device).allgather([rows], [own]).wait()
+        return [received[length * index :][:length] for index in range(1, self.size + 1)]
+
+    def _device_for(self, tensor: Any) -> Any:
+        return tensor.device if _takes_nccl(tensor.device) else torch.device("cpu")
+
+    def _backend(self, device: Any) -> Any:
+        kind = "nccl" if _takes_nccl(device) else "gloo"
+        if kind not in self._backends:
+            store = dist.PrefixStore(f"dtrain/{self._name}/{kind}", _store(self.rank, self.size))
+            if kind == "nccl":
+                options = dist.ProcessGroupNCCL.Options()
+                options._timeout = _NO_TIMEOUT
+                self._backends[kind] = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+            else:
+                self._backends[kind] = dist.ProcessGroupGloo(store, self.rank, self.size, _NO_TIMEOUT)
+        return self._backends[kind]
+
+
+@functools.cache
+def world(name: str = "steps") -> Group:
+    """Returns a group of all ranks. Work that overlaps with the steps needs a group with another name."""
+    return Group(name)
+
+
+def _takes_nccl(device: Any) -> bool:
+    return device.type == "cuda" and NO_NCCL_VARIABLE not in os.environ and dist.is_nccl_available()
+
+
+@functools.cache
+def _store(rank: int, size: int) -> Any:
+    # With `multi_tenant`, the code can still form a group of its own on this port.
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return dist.TCPStore(address, port, size, rank == 0, _NO_TIMEOUT, False, multi_tenant=True)

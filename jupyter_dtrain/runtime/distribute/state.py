@@ -1,0 +1,49 @@
+"""Tells whether the running code is in step with the other ranks, so that it may exchange data with them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+
+
+class _State:
+    thread: int | None = None  # the one thread that runs the same code on all ranks
+    local_depth = 0
+
+
+_state = _State()
+_on_stop: list[Callable[[], object]] = []
+
+
+def start() -> None:
+    _state.thread = threading.get_ident()
+    os.register_at_fork(after_in_child=lambda: setattr(_state, "thread", None))
+
+
+def stop() -> None:
+    """Lets each rank go on by itself, as when the code turns out to know about ranks."""
+    _state.thread = None
+    while _on_stop:
+        _on_stop.pop()()
+
+
+def on_stop(action: Callable[[], object]) -> None:
+    _on_stop.append(action)
+
+
+def is_in_step() -> bool:
+    """Tells whether all ranks run this same line. Other threads, children and `local_work` do not."""
+    return _state.thread == threading.get_ident() and not _state.local_depth
+
+
+@contextlib.contextmanager
+def local_work() -> Iterator[None]:
+    """Marks code that differs between ranks, such as loading one rank's samples."""
+    is_counted = _state.thread == threading.get_ident()
+    _state.local_depth += is_counted
+    try:
+        yield
+    finally:
+        _state.local_depth -= is_counted

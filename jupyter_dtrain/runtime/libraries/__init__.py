@@ -1,0 +1,1 @@
+"""Fits training libraries, such as `Trainer` and Lightning, to a job: its ranks, curves and checkpoints."""
