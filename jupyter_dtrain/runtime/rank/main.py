@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+from ..libraries import main as libraries
 from ..protocol import rank_channel
 from ..protocol.launch import CHECKPOINTS, FINISHED, SECRETS_VARIABLE
 from ..protocol.output_paths import OUTPUT_VARIABLE
@@ -31,6 +32,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         loader = Loader(bundle, root, rank)
         loader.prepare()
         framework_init.initialise(bundle)
+        libraries.start()
         loader.load(for_results=rank == 0)
         safe_points.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
         saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))

@@ -11,10 +11,12 @@ if __name__ == "sitecustomize":
     # The code may have given this Python other paths, or be outside the job.
     with contextlib.suppress(Exception):
         from jupyter_dtrain.runtime.frameworks import process_groups
+        from jupyter_dtrain.runtime.libraries import main as libraries
         from jupyter_dtrain.runtime.rank import stack_server
 
         stack_server.start_with_children()
         process_groups.prepare()
+        libraries.start()
     if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:
         sys.modules[__name__] = module_from_spec(hidden)
         hidden.loader.exec_module(sys.modules[__name__])
