@@ -68,7 +68,7 @@ class Committer:
             self._put_note(INHERITED, names)
 
     def handle(self, request: Mapping[str, Any], now: Callable[[], float]) -> None:
-        """Handles a request from `rank/safe_points.py`, and scans the folder while the rank waits."""
+        """Handles a request from `frameworks/safe_points.py`, and scans the folder while the rank waits."""
         kind, rank, evidence = request["kind"], request.get("rank", 0), self.evidence
         with self.lock:
             if "ranks" in request:  # the code has spawned its own ranks

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError
+from ..frameworks import safe_points
 from ..frameworks.process_groups import ranks_on_this_node, spawned_group
 from ..protocol import output_paths, rank_channel
 from ..protocol.launch import CHECKPOINTS
 from ..protocol.output_paths import OUTPUT_VARIABLE
-from . import safe_points
 
 _MOST_METRICS = 1000
 

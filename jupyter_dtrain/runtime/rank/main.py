@@ -9,11 +9,12 @@ import sys
 from pathlib import Path
 
 from ..libraries import main as libraries
+from ..frameworks import safe_points
 from ..protocol import rank_channel
 from ..protocol.launch import CHECKPOINTS, FINISHED, SECRETS_VARIABLE
 from ..protocol.output_paths import OUTPUT_VARIABLE
 from ..protocol.rank_channel import SaverFiles
-from . import framework_init, multiprocessing_support, safe_points, stack_server
+from . import framework_init, multiprocessing_support, stack_server
 from .loader import Loader
 from .result_saver import ResultSaver
 

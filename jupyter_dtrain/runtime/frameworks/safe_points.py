@@ -19,10 +19,10 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from ..frameworks.process_groups import ranks_on_this_node, spawned_group
 from ..protocol.rank_channel import CHECKPOINT_SOCKET, CHECKPOINTS_IN_USE, beside_channel
 from ..system.import_hooks import when_imported
 from ..system.module_locations import is_local
+from .process_groups import ranks_on_this_node, spawned_group
 
 _SECONDS_FOR_A_STEP = 1  # how long the agent has to answer
 # After a burst, reporting steps takes at most `_SHARE` of a rank's time, but pauses at most `_LONGEST_GAP` s.
