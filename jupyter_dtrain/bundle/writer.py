@@ -1,7 +1,7 @@
 """Writes a bundle.
 
 manifest.json   the program, its folder, path, arguments, environment and settings
-entropy.json    the state of unseeded random generators, for rank 0
+entropy.json    the state of unseeded random generators, for rank 0 or for all ranks of a distributed job
 cells/          the cell, and each function and class that it needs, as source
 values/         the variables: an index, the small values, a file for each large one, and the objects' tokens
 files/          local modules and data, laid out as around the notebook

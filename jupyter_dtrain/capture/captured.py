@@ -30,6 +30,7 @@ from .findings import PassedVariable
 from .kernel import per_process_state
 from .kernel.settings import GENERATORS, KernelSettings, Setting
 from .programs import Options, Program
+from .rank_signs import rank_signs
 from .receipt import Receipt
 from .sweeps.grid import Grid
 from .tokens import list_originals
@@ -63,6 +64,7 @@ class Captured:
 
     per_process_values: tuple[per_process_state.PerProcessValue, ...]
     words_in_code: frozenset[str]  # attribute names and strings
+    rank_sign: str  # what shows that the code knows about ranks, as in "reads RANK", or ""
     grid: Grid
 
     def paths_written_outside(self, data: Iterable[str]) -> tuple[str, ...]:
@@ -72,11 +74,15 @@ class Captured:
         kept = (path for path in outside if not path.startswith(excluded))
         return tuple(sorted(path for path in kept if not looks_like_credentials(path)))
 
-    def check(self, world_size: int, framework: str | None, gpus: bool) -> tuple[str, ...]:
+    def check(
+        self, world_size: int, framework: str | None, gpus: bool, distributed: bool = False
+    ) -> tuple[str, ...]:
         """Refuses values that are wrong for this kind of job, and returns warnings for doubtful values."""
-        findings = per_process_state.evaluate(self.per_process_values, world_size, framework, gpus)
+        findings = per_process_state.evaluate(
+            self.per_process_values, world_size, framework, gpus, distributed
+        )
         Refused.raise_for(findings.problems)
-        if framework == "torch" and world_size > 1:
+        if framework == "torch" and world_size > 1 and not distributed:
             findings.warnings += per_process_state.distribution_warnings(
                 self.references | self.words_in_code, world_size
             )
@@ -153,6 +159,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             *per_process_state.per_process_variables(needed, history, collector.namespace),
         ),
         words_in_code=frozenset(words),
+        rank_sign=next(rank_signs(collector), ""),
         grid=entry.grid,
     )
 

@@ -69,6 +69,7 @@ class Collector:
         self.own_modules: dict[str, Path] = {}  # the local modules that travel, with their files
         self.code_files: set[Path] = set()  # the files that the job runs or imports, not whole packages
         self.scripts: list[Path] = []  # the scripts that the code runs as commands, and their modules
+        self.packages_of_commands: set[str] = set()  # what the scripts that run as child processes import
         self.loaded: dict[str, None] = {}  # local modules that the job must import before it starts
         self.optional: dict[str, bool] = {}  # values that may be dropped, and whether to warn if so
         self.patched: dict[str, object] = {}  # the value that each patch carries
@@ -128,8 +129,9 @@ class Collector:
         self.code_files.add(file)
         self._add_code(tree, mentions_in(tree, package=package), name + ", line {}", file)
 
-    def add_command(self, words: Sequence[str], why: str) -> None:
-        """Follows the script or the module that a command runs, as in `python train.py`."""
+    def add_command(self, words: Sequence[str], why: str) -> set[str]:
+        """Follows the script or the module that a command runs, and returns the packages that it imports."""
+        packages: set[str] = set()
         for before, word in pairwise(["", *words]):
             is_script = word.endswith(".py") and os.path.isfile(word)
             if not (is_script or before == "-m") or not self._seen.is_new(("command", word)):
@@ -143,8 +145,10 @@ class Collector:
             elif all(map(str.isidentifier, word.split("."))) and other.modules.locate(word.split(".")[0]):
                 other.add_import(f"{word}.__main__", why)
             other._follow_module_names()
-            self.modules.packages |= other.modules.packages
+            packages |= other.modules.packages
             self.scripts += [*[file] * is_script, *other.own_modules.values()]
+        self.modules.packages |= packages
+        return packages
 
     def add_import(self, dotted: str, why: str) -> None:
         for module in list(self.modules.add(dotted)):
@@ -222,7 +226,8 @@ class Collector:
         for module in mentions.imports:
             self.add_import(module, place.partition(", line")[0].replace("line {}", "the cell"))
         for command, line in mentions.commands.items():
-            self.add_command(command.replace('"', " ").replace("'", " ").split(), place.format(line))
+            words = command.replace('"', " ").replace("'", " ").split()
+            self.packages_of_commands |= self.add_command(words, place.format(line))
         for text, line in mentions.paths.items():
             self.files.mention(text, place.format(line))
             if folder:

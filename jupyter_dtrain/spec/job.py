@@ -53,6 +53,12 @@ class JobSpec(Shape):
         choices=FRAMEWORKS,
         group="how",
     )
+    distribute: bool = flag(
+        "",
+        "Share each batch among the ranks, if torch code shows no sign of knowing about them. Default: true.",
+        True,
+        group="how",
+    )
     capture: tuple[str, ...] = flag(
         "NAMES",
         "Variables to ship that the code does not visibly use.",

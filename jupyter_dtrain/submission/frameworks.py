@@ -72,6 +72,10 @@ def uses_torch(packages: Set[str]) -> bool:
     return bool(packages & (_PACKAGES["torch"] | _USUALLY_ON_TORCH))
 
 
+def keras_is_on_torch(packages: Set[str]) -> bool:
+    return "keras" in packages and os.environ.get("KERAS_BACKEND") == "torch"
+
+
 def may_fork_ranks(references: Set[str]) -> bool:
     """Returns whether code that starts its own ranks may do so other than by torch's `spawn`."""
     names = {reference.rpartition(".")[2] for reference in references}

@@ -25,7 +25,7 @@ from ..spec import Pool
 from ..store.attempts import AttemptFolder
 from ..store.store import JobStore, new_id
 from ..wording import counted
-from . import frameworks
+from . import distribution, frameworks
 from .config import JobConfig
 from .data import mark_outputs
 from .packages import check_launcher, choose_requirements
@@ -58,6 +58,7 @@ class Plan:
     request: Request
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    why_not_distributed: str = ""  # given only for a job of several torch ranks
     resumed: Resumed | None = None
     round_trip: bool = False  # the job's changed variables and files return to the kernel
 
@@ -146,10 +147,16 @@ def make_plan(
             notes.append("The code starts its own ranks, so each node runs it once.")
         elif any((pool.procs or 1) > 1 for pool in config.pools):
             notes.append("TensorFlow takes one process a node, so --procs was ignored. Use --nodes.")
+    has_torch_ranks = distribution.has_torch_ranks(framework, nodes, captured)
+    why_not_distributed = distribution.obstacle(program, config, captured) if has_torch_ranks else ""
+    distributed = has_torch_ranks and not why_not_distributed
+    if why_not_distributed and spec.given().get("distribute"):
+        notes.append(f"The job is not distributed, since {why_not_distributed}.")
     if framework != "none" and (sharing := [node for node in nodes if node.procs > node.gpus > 0]):
+        user = "The job" if distributed else "Under torch, init_process_group() with no backend"
         notes.append(
-            f"{sharing[0].procs} ranks share {counted(sharing[0].gpus, 'GPU')}, which NCCL refuses. "
-            "Under torch, init_process_group() with no backend then uses Gloo, which is slower."
+            f"{sharing[0].procs} ranks share {counted(sharing[0].gpus, 'GPU')}, which NCCL refuses. {user} "
+            "then uses Gloo, which is slower."
         )
 
     launch = Launch(
@@ -157,6 +164,7 @@ def make_plan(
         framework=framework,
         nodes=nodes,
         spawns_ranks=spawns,
+        distributed=distributed,
         forks_ranks=spawns and frameworks.may_fork_ranks(captured.references),
         attached=attached,
         hide_rank_variables=framework == "none" and frameworks.uses_torch(captured.packages),
@@ -203,8 +211,9 @@ def make_plan(
             *captured.warnings,
             *requirements.warnings,
             *plan_notes.warnings,
-            *captured.check(launch.world_size, framework, gpus),
+            *captured.check(launch.world_size, framework, gpus, distributed),
         ),
+        why_not_distributed=why_not_distributed,
         resumed=resumed,
     )
 

@@ -52,6 +52,7 @@ class PerProcessValue:
     what: str
     origin: str  # what the user should move into the cell, such as "the line that makes it"
     for_many: bool = False  # wrong in a job of several ranks
+    unless_distributed: bool = False  # right after all, if the job is distributed
     for_gpus: bool = False  # wrong on nodes with GPUs
     for_any: bool = False  # wrong in every job
     framework: str | None = None
@@ -112,18 +113,26 @@ def per_process_variables(
             detected = any(map(_ASKS_FOR_DEVICE.fullmatch, sources))
             yield PerProcessValue(name, what, origin, for_gpus=True, certain=detected)
         elif device.startswith("cuda"):
-            what = f"{device}, which may be the same GPU for every rank"
-            yield PerProcessValue(name, what, origin, for_many=True, certain=False)
+            what, is_own = f"{device}, which may be the same GPU for every rank", device in ("cuda", "cuda:0")
+            yield PerProcessValue(name, what, origin, for_many=True, unless_distributed=is_own, certain=False)
 
 
 def evaluate(
-    per_process_values: Iterable[PerProcessValue], world_size: int, framework: str | None, gpus: bool
+    per_process_values: Iterable[PerProcessValue],
+    world_size: int,
+    framework: str | None,
+    gpus: bool,
+    distributed: bool,
 ) -> Findings:
     findings = Findings()
     for value in per_process_values:
         applies = (value.for_many and world_size > 1) or (value.for_gpus and gpus)
         applies = applies or value.for_any or value.unless_framework not in (None, framework)
-        if applies and value.framework in (None, framework):
+        if (
+            applies
+            and value.framework in (None, framework)
+            and not (distributed and value.unless_distributed)
+        ):
             scope = ", inside `with strategy.scope():`" if value.framework else ""
             message = f"`{value.path}` is {value.what}. Move {value.origin} into this cell{scope}."
             (findings.problems if value.certain else findings.warnings).append(message)

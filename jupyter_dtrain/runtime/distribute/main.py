@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from . import state
+from . import by_hand, generators, state
 
 
 def start() -> None:
     """Prepares the rank before the kernel's values are loaded, so that they refer to what is patched."""
     state.start()
+    generators.seed_alike()
+    by_hand.watch()
 
 
 def finish() -> None:

@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..protocol.launch import ENGINES, JAX_DEVICES_VARIABLE, Launch
+from ..protocol.launch import DISTRIBUTED_VARIABLE, ENGINES, JAX_DEVICES_VARIABLE, Launch
 from ..protocol.rank_channel import NO_NCCL_VARIABLE
 from ..system.network import host_and_port
 
@@ -54,6 +54,8 @@ def rank_variables(info: RankInfo) -> dict[str, str]:
         "DTRAIN_ROLE": info.launch.nodes[info.node].role,
         **_VARIABLES[info.launch.framework](info),
     }
+    if info.launch.distributed:
+        values[DISTRIBUTED_VARIABLE] = 1
     if any(node.procs > node.gpus > 0 for node in info.launch.nodes):
         values[NO_NCCL_VARIABLE] = 1
     return {name: str(value) for name, value in values.items()}

@@ -46,6 +46,12 @@ def spawned_group() -> Any:
     return distributed if distributed and distributed.is_initialized() else None
 
 
+def own_rank() -> int:
+    """Returns this process's rank. Unlike `dtrain.rank`, it leaves a distributed job distributed."""
+    group = spawned_group()
+    return int(group.get_rank() if group else os.environ.get("DTRAIN_RANK", 0))
+
+
 def ranks_on_this_node(group: Any) -> range:
     """Returns the ranks of a `spawned_group` that share this process's node."""
     per_node = max(1, group.get_world_size() // int(os.environ["NNODES"]))

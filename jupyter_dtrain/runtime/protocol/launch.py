@@ -14,6 +14,7 @@ IDENTITY_VARIABLE = "DTRAIN_DASK_IDENTITY"  # the TLS key and certificate of the
 JOB_VARIABLE = "DTRAIN_JOB_ID"
 SECRETS_VARIABLE = "DTRAIN_SECRETS"  # the names of the job's secrets, separated by spaces
 JAX_DEVICES_VARIABLE = "DTRAIN_JAX_DEVICES"  # which of the node's devices belong to a rank
+DISTRIBUTED_VARIABLE = "DTRAIN_DISTRIBUTED"  # set in the ranks of a job that starts distributed
 ENGINES = ("ray", "dask")  # frameworks with a cluster of their own, whose driver is the job's one rank
 STOP_FILE = "stop"  # in the output folder; its presence stops the job, as SIGTERM to an agent does
 KILL_FILE = "kill"  # in the output folder; on Ray and Dask, its presence kills the agents
@@ -28,7 +29,7 @@ SHIPPED_PACKAGES = "packages"  # in a bundle: wheels and source folders that no 
 # Fields left out while empty, since a retry of an older job runs that release's agent, which lacks them.
 _OMITTED_IF_EMPTY = {
     *("elsewhere", "forks_ranks", "gpus", "accelerators", "main_framework"),
-    *("is_output", "unmasked_names", "optional_names"),
+    *("is_output", "unmasked_names", "optional_names", "distributed"),
 }
 _STORED_KEYS = {"attached": "hosted", "rendezvous": "roll_call"}  # fields that have another name in the file
 
@@ -105,6 +106,7 @@ class Launch:
     framework: str
     nodes: tuple[Node, ...]
     spawns_ranks: bool = False  # the code starts its own processes, so each node starts only one
+    distributed: bool = False  # the code is written for one process, and the ranks share its batches
     forks_ranks: bool = False  # the code may fork its ranks, which is unsafe once CUDA has started
     hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
     attached: bool = False  # the backend is the engine's cluster, so the job's one node only runs the driver

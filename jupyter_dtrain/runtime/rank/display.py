@@ -7,8 +7,8 @@ import io
 import sys
 from typing import Any
 
+from ..frameworks.process_groups import own_rank
 from ..protocol import rank_channel
-from .helpers import is_primary
 
 _LARGEST_PNG = 300_000
 
@@ -23,7 +23,7 @@ def display(*objects: object, **options: object) -> None:
 
 
 def show_figure(figure: Any) -> None:
-    if not (rank_channel.in_job() and is_primary()):
+    if not (rank_channel.in_job() and own_rank() == 0):
         return
     for dots_per_inch in (100, 70, 45, 25):
         png = io.BytesIO()
@@ -45,6 +45,6 @@ def show_open_figures() -> None:
 def show_png(png: object) -> bool:
     if not (isinstance(png, bytes) and len(png) <= _LARGEST_PNG and rank_channel.in_job()):
         return False
-    if is_primary():
+    if own_rank() == 0:
         rank_channel.report("figure", png=base64.b64encode(png).decode())
     return True

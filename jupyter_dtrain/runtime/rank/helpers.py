@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError
+from ..distribute.by_hand import take_over
 from ..frameworks import safe_points
-from ..frameworks.process_groups import ranks_on_this_node, spawned_group
+from ..frameworks.process_groups import own_rank, ranks_on_this_node, spawned_group
 from ..protocol import output_paths, rank_channel
 from ..protocol.launch import CHECKPOINTS
 from ..protocol.output_paths import OUTPUT_VARIABLE
@@ -22,20 +23,26 @@ _MOST_METRICS = 1000
 
 def rank() -> int:
     """Returns this process's number in the whole job, from 0."""
-    group = spawned_group()
-    return int(group.get_rank() if group else os.environ.get("DTRAIN_RANK", 0))
+    take_over("called dtrain.rank()")
+    return own_rank()
 
 
 def world_size() -> int:
     """Returns the number of ranks in the job."""
+    take_over("called dtrain.world_size()")
     group = spawned_group()
     return int(group.get_world_size() if group else os.environ.get("DTRAIN_WORLD_SIZE", 1))
 
 
 def local_rank() -> int:
     """Returns this process's number on its node, from 0."""
+    take_over("called dtrain.local_rank()")
+    return _local_rank()
+
+
+def _local_rank() -> int:
     if group := spawned_group():
-        return rank() - ranks_on_this_node(group).start
+        return own_rank() - ranks_on_this_node(group).start
     if "DTRAIN_SPAWNS_RANKS" in os.environ and "LOCAL_RANK" in os.environ:  # set by the code's own launcher
         return int(os.environ["LOCAL_RANK"])
     return int(os.environ.get("DTRAIN_LOCAL_RANK", 0))
@@ -43,7 +50,8 @@ def local_rank() -> int:
 
 def is_primary() -> bool:
     """Tells whether this is rank 0, whose variables come back to the notebook."""
-    return rank() == 0
+    take_over("called dtrain.is_primary()")
+    return own_rank() == 0
 
 
 def device() -> Any:
@@ -72,7 +80,7 @@ def device() -> Any:
         return importlib.import_module("torch_xla").device()
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    chosen = torch.device("cuda", local_rank() % torch.cuda.device_count())
+    chosen = torch.device("cuda", _local_rank() % torch.cuda.device_count())
     torch.cuda.set_device(chosen)
     return chosen
 
@@ -86,7 +94,7 @@ def log(step: float | None = None, **metrics: Any) -> None:
     values = {name: _number(name, value) for name, value in metrics.items()}
     at = None if step is None else _number("step", step)
     if rank_channel.in_job():
-        rank_channel.report("metrics", rank=rank(), step=at, values=values)
+        rank_channel.report("metrics", rank=own_rank(), step=at, values=values)
         if at is not None:
             safe_points.start(Path(os.environ.get(OUTPUT_VARIABLE, ""), CHECKPOINTS))
             safe_points.note_report(values, at)

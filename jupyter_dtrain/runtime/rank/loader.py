@@ -62,8 +62,11 @@ class Loader:
         cwd = self._receiver.workdir = os.getcwd()
         rebasing.literals.update({text: cwd + rest for text, rest in self._manifest["literals"].items()})
 
-    def load(self, for_results: bool = True) -> None:
-        """Binds the kernel's values. `for_results` also records their state, to find changes later."""
+    def load(self, for_results: bool = True, with_entropy: bool = True) -> None:
+        """Binds the kernel's values. `for_results` also records their state, to find changes later.
+
+        `with_entropy` continues the kernel's unseeded generators too.
+        """
         for name in self._manifest["submodules"]:
             when_imported(name.partition(".")[0], functools.partial(import_if_possible, name))
         for name in self._manifest["modules"]:
@@ -79,7 +82,7 @@ class Loader:
             memo = archive.unpickler.memo.copy() if for_results else {}
         # Restore these last, so that loading neither advances the random state nor runs under the settings.
         library_settings.restore(self._manifest["settings"])
-        if self._rank == 0 and (self._bundle / ENTROPY).exists():
+        if with_entropy and (self._bundle / ENTROPY).exists():
             library_settings.restore(json.loads((self._bundle / ENTROPY).read_bytes()))
         if for_results:
             recorder = Recorder(self._receiver, self._manifest, self._bundle / VALUES)

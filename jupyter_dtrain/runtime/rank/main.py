@@ -11,7 +11,7 @@ from pathlib import Path
 from ..libraries import main as libraries
 from ..frameworks import safe_points
 from ..protocol import rank_channel
-from ..protocol.launch import CHECKPOINTS, FINISHED, SECRETS_VARIABLE
+from ..protocol.launch import CHECKPOINTS, DISTRIBUTED_VARIABLE, FINISHED, SECRETS_VARIABLE
 from ..protocol.output_paths import OUTPUT_VARIABLE
 from ..protocol.rank_channel import SaverFiles
 from . import framework_init, multiprocessing_support, stack_server
@@ -34,13 +34,19 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         loader.prepare()
         framework_init.initialise(bundle)
         libraries.start()
-        loader.load(for_results=rank == 0)
+        if is_distributed := DISTRIBUTED_VARIABLE in os.environ:
+            from ..distribute import main as distribute
+
+            distribute.start()
+        loader.load(for_results=rank == 0, with_entropy=rank == 0 or is_distributed)
         safe_points.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
         saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))
         saver.watch_for_stop()
         _run_code(loader)
         if os.getpid() != process:  # a child that the code forked has run to the end
             return 0
+        if is_distributed:
+            distribute.finish()
         saver.save()
         os.write(dump, FINISHED.encode())
     except BaseException as error:

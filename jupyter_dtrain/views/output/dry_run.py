@@ -18,6 +18,7 @@ def describe(plan: Plan) -> str:
         "backend": spec.backend,
         "framework": launch.framework + ("" if spec.framework else " (inferred)"),
         "shape": plan.shape,
+        "distribute": _distribution(plan),
         "timeout": launch.timeout and format_limit(launch.timeout),
         "arguments": " ".join(plan.config.arguments),
         "setup": "; ".join(launch.setup),
@@ -26,7 +27,7 @@ def describe(plan: Plan) -> str:
         "pulls": ", ".join(spec.pull),
     }
     sections = {
-        "Dry run: nothing was launched": [f"{fact:<11}{value}" for fact, value in facts.items() if value],
+        "Dry run: nothing was launched": [f"{fact:<10} {value}" for fact, value in facts.items() if value],
         f"Trials, {plan.config.control.at_once} at a time": [
             f"{number:<4}" + ", ".join(map("=".join, grid.values_as_text(number)))
             for number in range(len(grid.points))
@@ -39,6 +40,12 @@ def describe(plan: Plan) -> str:
         ],
     }
     return _joined(sections)
+
+
+def _distribution(plan: Plan) -> str:
+    if plan.launch.distributed:
+        return f"yes, each batch is shared among {plan.launch.world_size} ranks"
+    return plan.why_not_distributed and f"no, since {plan.why_not_distributed}"
 
 
 def describe_cluster(backend: str, request: Request) -> str:
