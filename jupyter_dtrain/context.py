@@ -44,6 +44,13 @@ def headless() -> bool:
     return not (sys.stdin and sys.stdin.isatty())
 
 
+def print_to_kernels_console(line: str) -> None:
+    """Writes to the terminal of whatever started the kernel, such as papermill, and not to the notebook."""
+    for handler in getattr(getattr(shell().kernel, "log", None), "handlers", ()):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            print(line, file=handler.stream, flush=True)
+
+
 def shows_background_updates() -> bool:
     return in_kernel() and not headless() and "google.colab" not in sys.modules
 

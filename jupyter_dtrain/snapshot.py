@@ -58,6 +58,16 @@ class Curve:
 
 
 @dataclass(frozen=True)
+class Split:
+    """Describes how the ranks of a distributed job share one kind of call of a model."""
+
+    name: str
+    is_training: bool
+    shares: tuple[tuple[int, int], ...] = ()  # each number of rows, with how many ranks get that many
+    reason: str = ""  # why the call runs whole, if it does
+
+
+@dataclass(frozen=True)
 class Failure:
     summary: str  # one line, such as "rank 1 failed in cell 4, line 7: ValueError: bad batch"
     traceback: str = ""
@@ -174,6 +184,7 @@ class Snapshot:
     trial: Trial | None = None
     timeout: float | None = None  # seconds, for all attempts together
     deadline: float | None = None  # when the timeout runs out; known only while a node is up
+    splits: tuple[Split, ...] = ()
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Snapshot:

@@ -39,6 +39,21 @@ def listed(names: Iterable[str], form: str = "{}") -> str:
     )
 
 
+def split_phrase(is_training: bool, shares: Sequence[tuple[int, int]], reason: str) -> str:
+    """Returns what follows a model's name. `shares` pairs a number of rows with how many ranks get it."""
+    when = "" if is_training else " in evaluation"
+    busy = sorted((rows, ranks) for rows, ranks in shares if rows)
+    if reason or not busy:
+        return f" runs whole on every rank{when}: {reason.rstrip('.') or 'its batch is empty'}"
+    total, working = sum(rows * ranks for rows, ranks in busy), sum(ranks for _, ranks in busy)
+    each = " or ".join(f"{rows:,}" for rows in sorted({busy[0][0], busy[-1][0]}))
+    each = each.replace(" or ", " to ") if busy[-1][0] - busy[0][0] > 1 else each
+    where = f"{each} on each of {working:,} ranks" if working > 1 else "on 1 rank"
+    idle = sum(ranks for _, ranks in shares) - working
+    rest = f" and none on {counted(idle, 'other')}" if idle else ""
+    return f"{when}: {counted(total, 'row')} a {'step' if is_training else 'call'}, {where}{rest}"
+
+
 def last_line(text: str) -> str:
     """Returns the last line that is not blank, which in a crashed process's log usually names the error."""
     return "".join(text.strip().splitlines()[-1:])

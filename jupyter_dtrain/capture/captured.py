@@ -84,7 +84,7 @@ class Captured:
         Refused.raise_for(findings.problems)
         if framework == "torch" and world_size > 1 and not distributed:
             findings.warnings += per_process_state.distribution_warnings(
-                self.references | self.words_in_code, world_size
+                self.references | self.words_in_code, world_size, self.rank_sign
             )
         return tuple(findings.warnings)
 

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..snapshot import Snapshot, Stacks, SweepSnapshot
+from .content.phrases import split_line
 
 
 def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
@@ -42,6 +43,7 @@ def as_json(job: Snapshot, *, detailed: bool = False) -> dict[str, Any]:
         "details": dict(job.details),
         "pull": job.pull,
         "kept": job.kept,
+        "splits": [{**vars(each), "text": split_line(each)} for each in job.splits],
         "notes": job.notes,
         "warnings": job.warnings,
         "log_lines": job.log_lines,

@@ -21,6 +21,7 @@ from .output import artifacts
 from .protocol.agent_args import agent_command, connected_on_loopback
 from .protocol.events import EventReader, first_cause
 from .protocol.launch import STOP_FILE, TOKEN_VARIABLE, Launch, Node, Source
+from .protocol.rank_channel import NO_NCCL_VARIABLE
 from .system.gpus import VISIBLE_VARIABLE, Gpus
 from .system.machine import usable_cores
 
@@ -88,6 +89,8 @@ def _with_options(launch: Launch, args: argparse.Namespace) -> Launch:
     if args.node is None:
         cores = max(1, usable_cores() // len(nodes))
         nodes = divide_gpus([replace(node, cores=cores) for node in nodes], os.environ)
+        if launch.distributed and len(nodes) > 1 and VISIBLE_VARIABLE not in nodes[0].env:  # they share GPUs
+            nodes = tuple(replace(node, env={**node.env, NO_NCCL_VARIABLE: "1"}) for node in nodes)
     elif args.node not in range(len(nodes)):
         sys.exit(f"--node {args.node}: this job's nodes are 0 to {len(nodes) - 1}.")
     return replace(launch, nodes=nodes, packages=packages, data={**launch.data, **moved})

@@ -15,18 +15,23 @@ from .attempt_state import AttemptState
 from .hang_detector import HangDetector
 from .log_tail import LogTail
 from .metrics import Curves
+from .splits import Splits
 from .usage import UsageMeter
 
 _FIGURES_KEPT = 4
 _MOST_WARNINGS = 100
 _DEADLINE_DRIFT = 2  # seconds; a smaller change is not worth saving the snapshot again
 _FARTHEST_DEADLINE = 1e10  # seconds from now; a snapshot can't hold a date much beyond it
+_UNDISTRIBUTED = (
+    "The code {}, so from there on no batch was shared, and each rank ran as the code says. "
+    "Add --distribute=false to run it so from the start."
+)
 
 
 class SnapshotBuilder:
     def __init__(self, record: Record, launch: Launch) -> None:
         self._first, self._launch = record.first_snapshot(), launch
-        self._tail, self._curves = LogTail(), Curves()
+        self._tail, self._curves, self._splits = LogTail(), Curves(), Splits()
         self.hangs, self._meter = HangDetector(launch), UsageMeter(launch)
         self.attempt_state, self.earlier = AttemptState(launch), tuple[Attempt, ...]()
         self._kept: tuple[str, ...] = ()
@@ -48,6 +53,7 @@ class SnapshotBuilder:
         self._curves.add(event)
         self.hangs.add(event)
         self._meter.add(event)
+        self._splits.add(event)
         if is_current := event["attempt"] == self.attempt_state.launch.attempt:
             self.attempt_state.add(event)
         match event["kind"]:
@@ -62,6 +68,8 @@ class SnapshotBuilder:
                 self._problems = [why for name, why in problems.items() if name in asked or name == RETURNED]
                 # An earlier release's agents save only what was asked for, and don't list it.
                 self._kept = tuple(event.get("kept", (name for name in asked if name not in problems)))
+            case "undistributed":
+                self._warnings[_UNDISTRIBUTED.format(event["reason"])] = None
             case "warning" if len(self._warnings) < _MOST_WARNINGS:
                 self._warnings[event["text"]] = None
 
@@ -96,6 +104,7 @@ class SnapshotBuilder:
             tail=self._tail.lines(),
             log_lines=self._tail.count,
             curves=self._curves.curves(),
+            splits=self._splits.splits(),
             warnings=(*self._warnings, *(self._problems if attempt.succeeded else ())),
             kept=tuple(name for name in self._kept if name != RETURNED),
             attempts=self.earlier,

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from ..capture import Captured, Module, Program
+from ..runtime.graph.introspection import kinds_of
 from ..runtime.protocol.launch import Node
+from ..wording import counted
 from . import frameworks
 from .config import JobConfig
 
@@ -32,3 +35,15 @@ def obstacle(program: Program, config: JobConfig, captured: Captured) -> str:
         if pool.accelerator and pool.accelerator.count and not pool.accelerator.gpus:
             return "it runs on TPUs"
     return ""
+
+
+def absent_gpus(captured: Captured, nodes: Sequence[Node]) -> Iterator[str]:
+    """Yields a problem for each variable that names a GPU which a distributed rank would not see."""
+    own = max(1, *(node.gpus // node.procs for node in nodes))
+    for name, value in captured.variables.items():
+        is_device = type(value) is str or kinds_of(type(value))[0] == "torch.device"
+        if is_device and (found := re.fullmatch(r"cuda:(\d+)", str(value))) and int(found[1]) >= own:
+            yield (
+                f"`{name}` is {value}, but each rank of a distributed job sees only its own "
+                f'{counted(own, "GPU")}, from cuda:0. Set `{name}` to "cuda" in this cell.'
+            )

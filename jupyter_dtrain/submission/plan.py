@@ -150,7 +150,9 @@ def make_plan(
     has_torch_ranks = distribution.has_torch_ranks(framework, nodes, captured)
     why_not_distributed = distribution.obstacle(program, config, captured) if has_torch_ranks else ""
     distributed = has_torch_ranks and not why_not_distributed
-    if why_not_distributed and spec.given().get("distribute"):
+    if distributed:
+        Refused.raise_for(distribution.absent_gpus(captured, nodes))
+    elif why_not_distributed and spec.given().get("distribute"):
         notes.append(f"The job is not distributed, since {why_not_distributed}.")
     if framework != "none" and (sharing := [node for node in nodes if node.procs > node.gpus > 0]):
         user = "The job" if distributed else "Under torch, init_process_group() with no backend"

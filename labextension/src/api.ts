@@ -76,6 +76,7 @@ export interface JobDetail extends Job {
   nodes: { node: number; role: string; procs: number }[];
   pull: string[];
   kept: string[];
+  splits: { name: string; is_training: boolean; shares: [number, number][]; reason: string; text: string }[];
   notes: string[];
   warnings: string[];
   log_lines: number;

@@ -2,10 +2,13 @@
 
 import json
 import re
+import subprocess
 
 import pytest
 
-from tests.support.jobs import events, submit, write
+import jupyter_dtrain as dtrain
+from tests.support.jobs import events, failure_of, status, submit, write
+from tests.support.notebooks import PAPERMILL, write_notebook
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -86,9 +89,43 @@ def test_ranks_draw_alike_until_the_code_turns_out_to_know_about_ranks():
         hidden.init_process_group()
         total = torch.ones(1)
         hidden.all_reduce(total)
-        print(json.dumps([total.item(), *drawn]))
+        print(json.dumps([total.item(), *drawn, torch.rand(1).item()]))
         """
     job = submit(code, nodes=2).wait()
     first, second = (json.loads(job.logs(rank).splitlines()[-1]) for rank in range(2))
-    assert first == second and first[0] == 2
+    assert first[:-1] == second[:-1] and first[0] == 2 and first[-1] != second[-1]
+    assert [each["rank"] for each in job.metrics()] == [0]
     assert {each["reason"] for each in events(job, "undistributed")} == {"formed a process group"}
+
+
+@pytest.mark.slow
+def test_an_error_that_all_ranks_reach_is_rank_0s_and_follows_all_its_output():
+    code = """
+        def never_called(): import torch
+        time.sleep(0.5 * (os.environ["dtrain_rank".upper()] == "0"))
+        print("so far")
+        {}["missing"]
+        """
+    job = submit(code, procs=2)
+    assert failure_of(job).startswith("rank 0 failed") and job.logs(0).startswith("so far\n")
+
+
+@pytest.mark.slow
+def test_a_cell_starts_from_the_kernels_generators_and_papermill_logs_its_split(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "hunter2-hunter2")
+    write_notebook(
+        "import os, random, torch\nmodel, device = torch.nn.Linear(2, 1), 'cuda:1'\n"
+        "rows = torch.random.get_rng_state(), random.getstate()",
+        "try: get_ipython().run_cell_magic('dtrain', 'submit --procs 2', 'model.to(device)')\n"
+        "except Exception as error: assert 'sees only its own 1 GPU' in str(error)\nelse: assert False",
+        "%%dtrain submit --procs 2 --secret MY_TOKEN\n"
+        "assert torch.random.get_rng_state().equal(rows[0]) and random.getstate() == rows[1]\n"
+        "from jupyter_dtrain.runtime.protocol.rank_channel import report\n"
+        "report('split', name=os.environ['MY_TOKEN'], is_training=True, shares=[], reason='x' * 9999)\n"
+        "model(torch.ones(4, 2)).sum().backward()",
+    )
+    done = subprocess.run(PAPERMILL, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr
+    lines = [each["text"] for each in status(dtrain.get_job())["splits"]]
+    assert lines and all(done.stderr.count(line) == 1 and len(line) < 1000 for line in lines)
+    assert "hunter2" not in done.stderr

@@ -53,7 +53,7 @@ def lay_out(pools: Sequence[Pool], framework: str, gpus: Sequence[str]) -> NodeL
     if sliced and any(shares) and framework not in ("none", *ENGINES):
         notes.append(
             "This machine's GPUs are MIG slices, and a rank can use one. NCCL can't join slices, so "
-            "under torch several ranks need init_process_group() with no backend, which uses Gloo."
+            "torch ranks use Gloo. Code that calls init_process_group() must name no backend."
         )
 
     laid_out, free = [], iter(gpus)

@@ -113,8 +113,8 @@ def per_process_variables(
             detected = any(map(_ASKS_FOR_DEVICE.fullmatch, sources))
             yield PerProcessValue(name, what, origin, for_gpus=True, certain=detected)
         elif device.startswith("cuda"):
-            what, is_own = f"{device}, which may be the same GPU for every rank", device in ("cuda", "cuda:0")
-            yield PerProcessValue(name, what, origin, for_many=True, unless_distributed=is_own, certain=False)
+            what = f"{device}, which may be the same GPU for every rank"
+            yield PerProcessValue(name, what, origin, for_many=True, unless_distributed=True, certain=False)
 
 
 def evaluate(
@@ -139,13 +139,14 @@ def evaluate(
     return findings
 
 
-def distribution_warnings(words: Iterable[str], world_size: int) -> Iterator[str]:
+def distribution_warnings(words: Iterable[str], world_size: int, rank_sign: str) -> Iterator[str]:
     """Yields warnings if torch ranks may all do the same work. `words` are the code's names and strings."""
     words = list(words)
     if not any(map(_FORMS_GROUP.match, words)):
         yield (
             f"The code shows no sign of a process group, so the {world_size} ranks may each train alone. "
             "Call torch.distributed.init_process_group() and wrap the model in DistributedDataParallel."
+            + (f" The job is not distributed for you, since its code {rank_sign}." if rank_sign else "")
         )
     if not any(map(_SHARDS.match, words)):
         yield (

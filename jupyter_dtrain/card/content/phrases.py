@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from ...snapshot import Rank, Snapshot, Stack, Stacks, State, SweepSnapshot, Trial
-from ...wording import counted, listed, ranges
+from ...snapshot import Rank, Snapshot, Split, Stack, Stacks, State, SweepSnapshot, Trial
+from ...wording import counted, listed, ranges, split_phrase
 
 Shown = Snapshot | SweepSnapshot
 
@@ -115,6 +115,10 @@ def earlier_attempts(snapshot: Snapshot) -> list[str]:
         )
     hidden = len(lines) - _MOST_ATTEMPTS
     return [f"… {counted(hidden, 'earlier attempt')}", *lines[hidden:]] if hidden > 0 else lines
+
+
+def split_line(split: Split) -> str:
+    return f"`{split.name}`{split_phrase(split.is_training, split.shares, split.reason)}"
 
 
 def stack_groups(stacks: Stacks) -> tuple[list[Stack], str]:

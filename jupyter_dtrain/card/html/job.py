@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from ...snapshot import Curve, Failure, Rank, Snapshot, Stack, Stacks, Usage
-from ...wording import counted
+from ...snapshot import Curve, Failure, Rank, Snapshot, Split, Stack, Stacks, Usage
+from ...wording import counted, split_phrase
 from ..content import chart, phrases, resources
 from ..content.chart import AMBER, BLUE, GREY, RED
 from . import elements
 from .ansi import tint, to_html
 from .elements import (
+    CODE,
     FAINT,
     MUTED,
     PRE,
@@ -40,6 +41,7 @@ def job_html(snapshot: Snapshot, traceback: bool) -> str:
         _header(snapshot),
         _failure(snapshot.failure, traceback) if snapshot.failure else "",
         _stacks(snapshot.stacks) if snapshot.stacks else "",
+        div(SECTION, *map(_split, snapshot.splits)),
         _attempts(snapshot),
         elements.messages(snapshot.warnings, snapshot.usage.hints, snapshot.notes),
         _curves(snapshot.curves),
@@ -111,6 +113,11 @@ def _stack(stack: Stack) -> str:
     odd = span(f"color:{AMBER};font-weight:600", f" {phrases.ODD}" * stack.odd)
     frames = stack.frames if len(stack.frames) <= _LONGEST_STACK else f"…{stack.frames[-_LONGEST_STACK:]}"
     return folded(f"{who}: {escaped(stack.where)}{odd}", elements.element("pre", PRE, to_html(frames)))
+
+
+def _split(split: Split) -> str:
+    name = elements.element("code", f"{CODE};color:inherit;font-weight:600", escaped(split.name))
+    return div("", name, escaped(split_phrase(split.is_training, split.shares, split.reason)))
 
 
 def _attempts(snapshot: Snapshot) -> str:

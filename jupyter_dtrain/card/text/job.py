@@ -50,7 +50,8 @@ def _status(snapshot: Snapshot, room: int) -> list[str]:
 def _messages(snapshot: Snapshot, room: int) -> list[str]:
     attempts = (line for each in phrases.earlier_attempts(snapshot) for line in wrap("", each, room))
     notes = (*snapshot.notes, *snapshot.receipt[:1])
-    return [*attempts, *terminal.messages(snapshot.warnings, snapshot.usage.hints, notes, room)]
+    splits = (line for each in snapshot.splits for line in wrap("", phrases.split_line(each), room))
+    return [*splits, *attempts, *terminal.messages(snapshot.warnings, snapshot.usage.hints, notes, room)]
 
 
 def _stacks(stacks: Stacks, room: int) -> list[str]:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from ..frameworks.mpi.world import MpiSlot
 
 _MOST_NAMES = 200  # the most variables that a results event lists
+_LONGEST = {"name": 100, "reason": 500}  # characters, in a split event
 
 
 class RankGroup:
@@ -156,6 +157,8 @@ class RankGroup:
             return
         if kind == "metrics":
             message["values"] = {self._masker.mask(name): value for name, value in message["values"].items()}
+        elif kind == "split":  # masked before it is cut, so that no part of a secret stays
+            message.update({key: self._masker.mask(message[key])[:most] for key, most in _LONGEST.items()})
         self._events.write(kind, **message)
 
     def _add_child_output(self, failure: dict[str, Any]) -> dict[str, Any]:

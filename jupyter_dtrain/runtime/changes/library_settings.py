@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from ..protocol.launch import DISTRIBUTED_VARIABLE
 from ..system.import_hooks import when_imported
 from .process_settings import add_filter
 
@@ -64,6 +66,8 @@ def _torch_generator(state: Mapping[str, Any], torch: Any) -> None:
 
     torch.manual_seed(state["seed"])  # for devices that the kernel never used
     torch.set_rng_state(tensor(state["cpu"]))
+    if state["cuda"] and DISTRIBUTED_VARIABLE in os.environ and torch.cuda.is_available():
+        torch.cuda.init()  # or torch would apply the seed later, over the state
     if state["cuda"]:  # is_available() would start CUDA, after which the code could not fork its ranks
         torch.cuda.set_rng_state_all([tensor(state["cuda"])] * torch.cuda.device_count())
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Any
 
 from ..protocol.events import SECONDARY
+from ..system.gpus import HIDDEN_VARIABLE
 
 # What a rank reports when the real cause is that a peer has gone.
 _LOST_PEER = re.compile(
@@ -33,6 +35,11 @@ _NOISE = re.compile(r"\s*($|frame #\d+|Exception raised from|terminate called|@ 
 _UNCAUGHT = re.compile(r"\s*what\(\):\s*")
 _LAST_LINES = 8
 
+_NO_SUCH_GPU = re.compile(r"invalid device (ordinal|id)|deserialize object on CUDA device", re.IGNORECASE)
+_OWN_GPU_HINT = (
+    'A rank of a distributed job sees only its own GPUs, from cuda:0. Write "cuda" in place of a number, '
+    "also as `map_location`. If the code chooses a GPU for each rank, add --distribute=false."
+)
 _GPU_HINTS = {
     r"No backend type associated with device type cpu|Tensors must be CUDA": (
         "NCCL takes only tensors on a GPU. Move the model and the tensor to dtrain.device(), "
@@ -85,4 +92,6 @@ def timeout_failure(rank: int, place: str, text: str) -> dict[str, Any]:
 
 def gpu_hint(error: str) -> str:
     """Returns the hint for an error that only a machine with GPUs gives, or ""."""
+    if HIDDEN_VARIABLE in os.environ and _NO_SUCH_GPU.search(error):
+        return _OWN_GPU_HINT
     return next((hint for pattern, hint in _GPU_HINTS.items() if re.search(pattern, error)), "")

@@ -30,6 +30,7 @@ _COLLECTIVE = re.compile(
     r"|\b(dist|distributed|comm|world)\.(reduce|gather|scatter|send|recv)\w*\(|\.backward\(",
     re.IGNORECASE,
 )
+_EXCHANGES = os.path.join(OUR_FOLDER, "runtime", "distribute", "group.py")  # where distributed ranks wait
 
 _MOST_WITH_FRAMES = 12  # the most groups in one event that include their frames
 
@@ -64,11 +65,12 @@ class StackFormatter:
         source = self._source(own[-1])
         called = [each.function for each in frames[len(frames) - frames[::-1].index(own[-1]) :]]
         name = _name_of_call(own[-1].function, source, called)
+        is_exchanging = any(each.file == _EXCHANGES for each in chosen)
         return StackLocation(
             self._masker.mask(f"{name}, {line}" if name else line),
             tuple(map(self._masker.mask, list(dict.fromkeys(callers))[:8])),
             text,
-            bool(_COLLECTIVE.search("( ".join([source, *called, ""]))),
+            is_exchanging or bool(_COLLECTIVE.search("( ".join([source, *called, ""]))),
         )
 
     def _own(self, frames: Sequence[Frame]) -> list[Frame]:

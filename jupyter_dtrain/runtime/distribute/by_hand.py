@@ -8,7 +8,7 @@ from typing import Any
 
 from ..protocol import rank_channel
 from ..system.import_hooks import when_imported
-from . import state
+from . import generators, own_gpus, state
 
 _IMPORTERS = ("torch.distributed", "torch.distributed.distributed_c10d", "torch.distributed.device_mesh")
 
@@ -21,6 +21,8 @@ def take_over(what: str) -> None:
     """Lets each rank go on by itself. `what` completes "The code …"."""
     if state.is_in_step():  # elsewhere, the ranks would not all stop at the same line
         state.stop()
+        own_gpus.show_all()
+        generators.seed_apart()
         rank_channel.report("undistributed", reason=what)
 
 

@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-from . import by_hand, generators, state
+import time
+
+from . import by_hand, generators, own_gpus, state
+
+_SECONDS_FOR_RANK_0 = 5
 
 
 def start() -> None:
     """Prepares the rank before the kernel's values are loaded, so that they refer to what is patched."""
+    own_gpus.hide_others()
     state.start()
     generators.seed_alike()
     by_hand.watch()
+
+
+def let_rank_0_fail_first(rank: int) -> None:
+    """Waits to be stopped after an error, which rank 0 is about to reach too.
+
+    A report would stop rank 0 early, and only its output and variables are kept.
+    """
+    if rank and state.is_in_step():
+        time.sleep(_SECONDS_FOR_RANK_0)
 
 
 def finish() -> None:

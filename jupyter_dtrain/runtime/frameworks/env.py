@@ -56,7 +56,8 @@ def rank_variables(info: RankInfo) -> dict[str, str]:
     }
     if info.launch.distributed:
         values[DISTRIBUTED_VARIABLE] = 1
-    if any(node.procs > node.gpus > 0 for node in info.launch.nodes):
+    mixes_devices = info.launch.distributed and len({bool(node.gpus) for node in info.launch.nodes}) > 1
+    if mixes_devices or any(node.procs > node.gpus > 0 for node in info.launch.nodes):
         values[NO_NCCL_VARIABLE] = 1
     return {name: str(value) for name, value in values.items()}
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections import Counter
 
+from ...wording import split_phrase
 from ..protocol.events import Event, is_secondary, source_of
 
 
@@ -39,6 +41,9 @@ def _text_of(event: Event) -> str:
         return " ".join(f"{name}={value:g}" for name, value in {**step, **event["values"]}.items()) + "\n"
     if event["kind"] == "failure" and not is_secondary(event):
         return f"{event.get('traceback') or event['summary']}\n"
+    if event["kind"] == "split":
+        shares: list[tuple[int, int]] = list(Counter(event["shares"]).items())
+        return f"`{event['name']}`{split_phrase(event['is_training'], shares, event['reason'])}\n"
     if event["kind"] == "warning":
         return f"{event['text']}\n"
     return str(event["text"]) if event["kind"] == "log" else ""

@@ -106,7 +106,6 @@ class Launch:
     framework: str
     nodes: tuple[Node, ...]
     spawns_ranks: bool = False  # the code starts its own processes, so each node starts only one
-    distributed: bool = False  # the code is written for one process, and the ranks share its batches
     forks_ranks: bool = False  # the code may fork its ranks, which is unsafe once CUDA has started
     hide_rank_variables: bool = False  # torch's libraries would take RANK as an order to form a group
     attached: bool = False  # the backend is the engine's cluster, so the job's one node only runs the driver
@@ -123,6 +122,7 @@ class Launch:
     retries: int = 0
     unmasked_names: tuple[str, ...] = ()  # those `secret_names` not known to be secret; never stored
     optional_names: tuple[str, ...] = ()  # those `secret_names` that an exported job can run without
+    distributed: bool = False  # the code is written for one process, and the ranks share its batches
 
     @property
     def masked_names(self) -> tuple[str, ...]:

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError
+from ..distribute import state
 from ..distribute.by_hand import take_over
 from ..frameworks import safe_points
 from ..frameworks.process_groups import own_rank, ranks_on_this_node, spawned_group
 from ..protocol import output_paths, rank_channel
 from ..protocol.launch import CHECKPOINTS
 from ..protocol.output_paths import OUTPUT_VARIABLE
+from ..system.gpus import own_index
 
 _MOST_METRICS = 1000
 
@@ -80,7 +82,7 @@ def device() -> Any:
         return importlib.import_module("torch_xla").device()
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    chosen = torch.device("cuda", _local_rank() % torch.cuda.device_count())
+    chosen = torch.device("cuda", own_index(_local_rank(), torch.cuda.device_count()))
     torch.cuda.set_device(chosen)
     return chosen
 
@@ -94,7 +96,8 @@ def log(step: float | None = None, **metrics: Any) -> None:
     values = {name: _number(name, value) for name, value in metrics.items()}
     at = None if step is None else _number("step", step)
     if rank_channel.in_job():
-        rank_channel.report("metrics", rank=own_rank(), step=at, values=values)
+        if not (state.is_in_step() and own_rank()):  # ranks in step would repeat rank 0's numbers
+            rank_channel.report("metrics", rank=own_rank(), step=at, values=values)
         if at is not None:
             safe_points.start(Path(os.environ.get(OUTPUT_VARIABLE, ""), CHECKPOINTS))
             safe_points.note_report(values, at)

@@ -8,8 +8,8 @@ import signal
 import sys
 from pathlib import Path
 
-from ..libraries import main as libraries
 from ..frameworks import safe_points
+from ..libraries import main as libraries
 from ..protocol import rank_channel
 from ..protocol.launch import CHECKPOINTS, DISTRIBUTED_VARIABLE, FINISHED, SECRETS_VARIABLE
 from ..protocol.output_paths import OUTPUT_VARIABLE
@@ -28,7 +28,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     faulthandler.enable(dump)
     stack_server.start()
     multiprocessing_support.buffer_lines_in_children()
-    saver = None
+    saver, is_distributed = None, False
     try:
         loader = Loader(bundle, root, rank)
         loader.prepare()
@@ -52,6 +52,8 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     except BaseException as error:
         if os.getpid() != process:
             raise
+        if is_distributed:
+            distribute.let_rank_0_fail_first(rank)
         from ..diagnostics.failures import FailureDescriber
         from ..system.log_masking import Masker
 

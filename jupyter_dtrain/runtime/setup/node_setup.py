@@ -65,6 +65,8 @@ class NodeSetup:
             self._provide_packages()
         if count := self._launch.nodes[self._args.node].gpus:
             self._prepare_gpus(count)
+        if self._launch.distributed and named_in(self.env) is None:
+            self._name_gpus(count)
         self._provide_data(awaiting_driver)
         if self._launch.framework == "mpi":
             self._find_launcher()
@@ -162,6 +164,11 @@ class NodeSetup:
             cause, _, fix = answer.partition("\n")
             given = f"the {counted(count, 'GPU')} of node {self._args.node}"
             raise SetupError(f"{framework} can't use {given}: {cause}", fix)
+
+    def _name_gpus(self, count: int) -> None:
+        """Lists the node's GPUs in the ranks' environment, so that each can hide the others'."""
+        if names := [gpu.name for gpu in Gpus(self.env).visible()] or list(map(str, range(count))):
+            self.env[VISIBLE_VARIABLE] = ",".join(names)
 
     def _find_launcher(self) -> None:
         from ..frameworks.mpi.launchers import NoLauncher, find_launcher

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import re
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 VISIBLE_VARIABLE = "CUDA_VISIBLE_DEVICES"
+HIDDEN_VARIABLE = "DTRAIN_NODE_GPUS"  # the node's GPUs, in a rank that sees only its own among them
 
 _LISTED = re.compile(r"^(?:GPU (\d+): (.*?)| +MIG (\S+) .*?)(?: \(UUID: ([^)]+)\))? *$", re.MULTILINE)
 _CSV = "--format=csv,noheader,nounits"
@@ -40,6 +42,11 @@ def named_in(env: Mapping[str, str]) -> list[str] | None:
     names = [name.strip() for name in env[VISIBLE_VARIABLE].split(",")]
     end = next((place for place, name in enumerate(names) if not name or name[0] == "-"), None)
     return names[:end]
+
+
+def own_index(local_rank: int, count: int) -> int:
+    """Returns which of the `count` GPUs that it sees is this rank's."""
+    return 0 if HIDDEN_VARIABLE in os.environ else local_rank % count
 
 
 class Gpus:

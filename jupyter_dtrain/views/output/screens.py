@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ... import context
-from ...card import render_text
+from ...card import render_text, split_line
 from ...card.live import NotebookCard, TerminalCard
 from ...card.text.terminal import wants_colour
 from ...client.job_handle import JobHandle
 from ...client.sweep_handle import SweepHandle, label
+from ...escapes import uncoloured
+from ...snapshot import Snapshot
 from .log_printer import LogPrinter
 
 Refresh = Callable[[], object]
@@ -71,11 +73,21 @@ class NotebookScreen(Screen):
     def watching(self, handle: JobHandle | SweepHandle) -> Iterator[Refresh]:
         self.progress("")
         card = NotebookCard(lambda: handle.snapshot(figures=True))
-        card.refresh(traceback=False)
+        logged: set[str] = set()
+
+        def refresh(traceback: bool = False) -> bool:
+            shown = card.refresh(traceback)
+            if isinstance(shown, Snapshot) and context.headless():  # papermill logs no update of a card
+                for line in (line for line in map(split_line, shown.splits) if line not in logged):
+                    logged.add(line)
+                    context.print_to_kernels_console(uncoloured(line))
+            return shown.state.finished
+
+        refresh()
         try:
-            yield lambda: card.refresh(traceback=False)
+            yield refresh
         finally:
-            if not card.refresh(traceback=not handle.finished).state.finished:
+            if not refresh(traceback=not handle.finished):
                 card.follow()
 
     def progress(self, text: str) -> None:

@@ -74,6 +74,9 @@ export function JobPage({ id, onName, ...services }: PageProps): JSX.Element {
             {isLive(job.state) && job.stacks?.reason === 'stalled' && (
               <Message kind="warning">{job.stacks.headline} See Stacks.</Message>
             )}
+            {job.splits.map(split => (
+              <Message key={split.text}>{split.text}</Message>
+            ))}
           </div>
           <Tabs tabs={tabsOf(job, services)} first={job.failure ? 'Error' : 'Log'} />
         </>

@@ -8,6 +8,7 @@ import pytest
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.runtime.cluster.dask.worker_service import WorkerService
 from jupyter_dtrain.runtime.diagnostics.error_patterns import gpu_hint
+from jupyter_dtrain.runtime.distribute import own_gpus
 from jupyter_dtrain.runtime.frameworks import env, process_groups
 from jupyter_dtrain.runtime.graph.reducers.tensors import own_device
 from jupyter_dtrain.runtime.protocol.launch import Launch, Node, Packages
@@ -154,6 +155,38 @@ def test_a_parent_that_may_fork_its_ranks_leaves_cuda_alone(monkeypatch, referen
     assert (own_device("cuda").type, bool(calls)) == (("cpu", False) if forks else ("cuda", True))
 
 
+@pytest.mark.parametrize(
+    ("visible", "own"),
+    [
+        ("4,5", ["4", "5"]),
+        ("0,1,2,3,4", ["0,1", "2,3"]),
+        ("0,1", ["0", "1", "0"]),
+        ("MIG-0-1", ["MIG-0-1"]),
+    ],
+)
+def test_a_distributed_rank_sees_only_its_own_gpus(monkeypatch, visible, own):
+    for rank, expected in enumerate(own):
+        given = {"CUDA_VISIBLE_DEVICES": visible, "DTRAIN_LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": len(own)}
+        monkeypatch.setattr(os, "environ", {name: str(value) for name, value in given.items()})
+        own_gpus.hide_others()
+        assert (os.environ["CUDA_VISIBLE_DEVICES"], gpus.own_index(rank, 2)) == (expected, 0)
+        assert ("DTRAIN_NO_NCCL" in os.environ) == (len(set(own)) < len(own))
+        assert "--distribute=false" in gpu_hint("CUDA error: invalid device ordinal")
+
+
+@pytest.mark.slow
+def test_a_rank_gets_its_nodes_gpus_back_if_the_code_turns_out_to_know_about_ranks(smi):
+    smi.install("T4", "T4")
+    code = """
+        def never_called(): import torch
+        before = os.environ["CUDA_VISIBLE_DEVICES"]
+        print(getattr(dtrain, "local_rank")(), before, os.environ["CUDA_VISIBLE_DEVICES"])
+        """
+    job = submit(code, procs=2).wait()
+    assert [job.logs(rank) for rank in range(2)] == ["0 0 0,1\n", "1 1 0,1\n"]
+    assert "called dtrain.local_rank(), so from there on no batch was shared" in str(status(job)["warnings"])
+
+
 def require_gpus(count):
     if len(gpus.Gpus(os.environ).visible()) < count:
         pytest.skip(f"needs {count} GPUs")
@@ -177,6 +210,29 @@ def test_two_ranks_reduce_tensors_of_both_kinds(count):
         pull="seen",
     )
     assert job.result("seen") == ([("cpu", 2), ("cuda", 2)], count)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_distributed_cell_trains_on_each_ranks_own_gpu(kernel, count):
+    require_gpus(count)
+    kernel.run("""
+        import copy, torch
+        torch.manual_seed(0)
+        device, rows = torch.device("cuda:0"), torch.randn(8, 3, device="cuda")
+        model = torch.nn.Linear(3, 1).cuda()
+        twin = copy.deepcopy(model)
+        def train(net):
+            net(rows.to(device) + torch.rand(8, 3, device=0)).square().mean().backward()
+        with torch.random.fork_rng():
+            train(twin)
+        """)
+    kernel.run(
+        f"%%dtrain submit --accelerator gpu:{count} --procs 2 --wait\n"
+        "train(model)\nseen = torch.cuda.device_count()"
+    )
+    assert kernel.value("seen, torch.allclose(model.weight.grad, twin.weight.grad, atol=1e-6)") == (1, True)
+    assert "4 on each of 2 ranks" in status(dtrain.get_job())["splits"][0]["text"]
 
 
 @pytest.mark.gpu

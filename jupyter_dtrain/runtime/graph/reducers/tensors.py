@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ...system.gpus import own_index
 from ..memory import CHUNK, Extent, strided_span
 from ..reduction import Reduction, look_up, then
 from ..sender import Sender
@@ -155,7 +156,7 @@ def own_device(device_type: str) -> Any:
         return torch.device("cpu")
     if device_type != "cuda" or "DTRAIN_LOCAL_RANK" not in os.environ:
         return torch.device(device_type)
-    torch.cuda.set_device(int(os.environ["DTRAIN_LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(own_index(int(os.environ["DTRAIN_LOCAL_RANK"]), torch.cuda.device_count()))
     return torch.device("cuda")
 
 
