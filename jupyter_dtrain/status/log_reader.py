@@ -8,6 +8,7 @@ from typing import Any
 
 from ..runtime.output.console import LineTagger
 from ..runtime.protocol.events import Event, EventReader, is_secondary, source_of
+from .metric_origins import Metric, origin_of, shown_names
 from .metric_parser import printed_metrics
 
 _LONGEST_METRIC_LINE = 2000
@@ -44,12 +45,14 @@ def text_of(event: Event, rank: int | None, *, tracebacks: bool = True) -> str:
 
 
 def read_metrics(out: Path) -> list[dict[str, Any]]:
-    """Returns a row for each `dtrain.log` call, and for each printed line whose metrics aren't logged."""
+    """Returns a row for each report or printed line, without the metrics that another origin gives too."""
     rows: list[tuple[Event, float | None, dict[str, float]]] = []
     unfinished: dict[int, str] = {}
+    renamed: dict[str, str] = {}
     for event in EventReader(out).read():
         if event["kind"] == "metrics":
             rows.append((event, event["step"], event["values"]))
+            renamed |= event.get("renamed", {})
         elif event["kind"] == "attempt":
             unfinished.clear()
         elif event["kind"] == "log" and event["rank"] is not None:
@@ -57,11 +60,15 @@ def read_metrics(out: Path) -> list[dict[str, Any]]:
             unfinished[event["rank"]] = rest[-_LONGEST_METRIC_LINE:]
             rows += [(event, step, values) for step, values in printed_metrics(lines + "\n")]
 
-    logged = {name for event, _, values in rows if event["kind"] == "metrics" for name in values}
+    first_values: dict[Metric, float] = {}
+    for event, _, values in sorted(rows, key=lambda row: row[0]["rank"]):
+        for name, value in values.items():
+            first_values.setdefault((origin_of(event), name), value)
+    names = shown_names(first_values, renamed)
     found = []
-    for event, step, values in rows:
-        if event["kind"] == "log":
-            values = {name: value for name, value in values.items() if name not in logged}
+    for event, step, reported in rows:
+        origin = origin_of(event)
+        values = {names[origin, name]: value for name, value in reported.items() if (origin, name) in names}
         if values:
             own = {
                 "rank": event["rank"],

@@ -38,7 +38,7 @@ _FAMILIAR = re.compile(
 _NOISE = re.compile(
     r"(?:^|[_ /.-])(?:step|iter|iteration|epoch|batch|rank|node|worker|pid|port|line|id|seed|size|device|cuda"
     r"|gpu|version|python|torch|tensorflow|time|timestamp|timeout|runtime|elapsed|eta|took|duration|flos"
-    r"|code|errno|info|debug|warning)s?$|[a-z]error$|warning$|\.(?:py|cc|cpp|h|cu)$"
+    r"|v_num|code|errno|info|debug|warning)s?$|[a-z]error$|warning$|\.(?:py|cc|cpp|h|cu)$"
 )
 
 

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 import operator
-import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ..runtime.protocol.events import Event
 from ..snapshot import Curve
+from .metric_origins import LOGGED, ORIGINS, PRINTED, origin_of, shown_names
 from .metric_parser import LONGEST_LINE, is_familiar, printed_metrics
 
 MOST_CURVES = 12
-_MOST_NAMES = 100  # logged names, and as many printed names, are tracked to choose the curves from
+_MOST_NAMES = 100  # the names of each origin that are tracked, to choose the curves from
 _LONGEST_NAME = 100
 _BUCKETS = 64
 
@@ -33,8 +33,9 @@ class Curves:
         """Shows at most `most` curves. With None, it tracks every name and reads every line."""
         self._most, self._buckets = most, buckets
         self._most_names = math.inf if most is None else _MOST_NAMES
-        self._logged: dict[str, _Series] = {}
-        self._printed: dict[str, _Series] = {}
+        self._tables: dict[str, dict[str, _Series]] = {origin: {} for origin in ORIGINS}
+        self._printed = self._tables[PRINTED]
+        self._renamed: dict[str, str] = {}
         self._readers: dict[int, _LineReader] = {}
         self._attempt = 0
 
@@ -43,13 +44,18 @@ class Curves:
             self._attempt = event["attempt"]
             self._readers.clear()
         if event["kind"] == "metrics":
-            self.logged(event["rank"], event["step"], event["values"])
+            self.logged(event["rank"], event["step"], event["values"], origin_of(event))
+            for name, full in event.get("renamed", {}).items():
+                if name in self._tables[origin_of(event)]:
+                    self._renamed[name] = full[: self._most and _LONGEST_NAME]
         elif event["kind"] == "log" and event["rank"] is not None:
             self.printed(event["rank"], event["text"])
 
-    def logged(self, rank: int, step: float | None, values: Mapping[str, float]) -> None:
+    def logged(
+        self, rank: int, step: float | None, values: Mapping[str, float], origin: str = LOGGED
+    ) -> None:
         for name, value in values.items():
-            self._record(self._logged, name[: self._most and _LONGEST_NAME], rank, step, value)
+            self._record(origin, name[: self._most and _LONGEST_NAME], rank, step, value)
 
     def printed(self, rank: int, text: str) -> None:
         if rank not in self._readers:  # higher ranks seldom own a curve, and there may be hundreds
@@ -69,26 +75,33 @@ class Curves:
                 if name not in self._printed and len(self._printed) >= self._most_names:
                     # Printed settings look like metrics, and must not crowd out the real ones.
                     del self._printed[min(self._printed, key=lambda known: self._printed[known].count)]
-                if self._record(self._printed, name, rank, step, value):
+                if self._record(PRINTED, name, rank, step, value):
                     reader.idle_chunks = 0
 
     def curves(self) -> tuple[Curve, ...]:
-        taken = {_normalized(name) for name in self._logged}
-        printed = {
-            name: series
-            for name, series in self._printed.items()
-            if _normalized(name) not in taken and (series.count > 1 or is_familiar(name))
+        every = {
+            (origin, name): series
+            for origin, table in self._tables.items()
+            for name, series in table.items()
+            if origin != PRINTED or series.count > 1 or is_familiar(name)
         }
-        every = self._logged | printed
-        shown = set(sorted(every, key=lambda name: (name in printed, not is_familiar(name)))[: self._most])
-        return tuple(series.curve(name) for name, series in every.items() if name in shown)
+        names = shown_names({metric: series.first for metric, series in every.items()}, self._renamed)
+        ranked = sorted(
+            names, key=lambda each: (each[0] == PRINTED, each[0] != LOGGED, not is_familiar(each[1]))
+        )
+        chosen = ranked[: self._most]
+        # The code's own metrics keep their order. A library's order says nothing of what matters most.
+        arrival = {each: index for index, each in enumerate(names) if each[0] in (LOGGED, PRINTED)}
+        chosen.sort(key=lambda each: (each[0] == PRINTED, each[0] != LOGGED, arrival.get(each, 0)))
+        return tuple(every[each].curve(names[each]) for each in chosen)
 
-    def _record(
-        self, table: dict[str, _Series], name: str, rank: int, step: float | None, value: float
-    ) -> bool:
+    def _record(self, origin: str, name: str, rank: int, step: float | None, value: float) -> bool:
+        table = self._tables[origin]
         series = table.get(name)
         if rank < series.rank if series else self._has_room(table, name):
-            series = table[name] = _Series(rank, self._buckets, self._attempt)
+            series = table[name] = _Series(
+                rank, self._buckets, self._attempt, origin not in (LOGGED, PRINTED)
+            )
         if not series or series.rank != rank:
             return False
         series.add(step, value, self._attempt)
@@ -97,11 +110,6 @@ class Curves:
     def _has_room(self, table: dict[str, _Series], name: str) -> bool:
         """Returns whether the name gets a series. Familiar names, such as a loss, have extra room."""
         return len(table) < self._most_names or (len(table) < 2 * self._most_names and is_familiar(name))
-
-
-def _normalized(name: str) -> str:
-    """Returns the same name for `train/loss`, `train_loss` and `Train Loss`."""
-    return re.sub(r"\W", "_", name.lower())
 
 
 class _Point(NamedTuple):
@@ -117,8 +125,11 @@ def _height(point: _Point) -> float:
 class _Series:
     """Thins a metric to the lowest and highest point of each bucket. Buckets double in size as needed."""
 
-    def __init__(self, rank: int, most_buckets: int, attempt: int) -> None:
+    def __init__(self, rank: int, most_buckets: int, attempt: int, joins_runs: bool) -> None:
+        """With `joins_runs`, steps that start again, as in a second `fit`, continue from the last step."""
         self.rank, self._most_buckets, self._attempt = rank, most_buckets, attempt
+        self._joins_runs = joins_runs
+        self._offset: float = 0  # the step at which the present run began
         self._restarts: list[_Point] = []  # the first point of each later attempt
         self.count = 0
         self._ends: list[_Point] = []  # the first point and the latest
@@ -130,10 +141,14 @@ class _Series:
     def add(self, step: float | None, value: float, attempt: int) -> None:
         if step is None or not math.isfinite(step):
             step = self._ends[-1].step + 1 if self._ends else 0
+        else:
+            step += self._offset
         restarted, self._attempt = attempt != self._attempt, attempt
-        if restarted and not self._by_position:
+        if restarted and not (self._by_position or self._offset):  # else it is unclear which run is repeated
             self._rewind_to(step)
         previous = self._ends[-1].step if self._ends else -math.inf
+        if self._joins_runs and step < previous:
+            step, self._offset = step - self._offset + previous, previous
         self._went_back |= step < previous
         self._repeats += step == previous
         point = _Point(self.count, step, value)
@@ -149,6 +164,10 @@ class _Series:
                 self._buckets, self._run = [_extremes(*left, *right) for left, right in pairs], self._run * 2
             self._buckets.append((point, point))
         self.count += 1
+
+    @property
+    def first(self) -> float:
+        return self._ends[0].value
 
     def curve(self, name: str) -> Curve:
         kept = sorted({*self._ends, *(point for bucket in self._buckets for point in bucket)})

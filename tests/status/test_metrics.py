@@ -108,3 +108,46 @@ def test_no_part_of_a_huge_line_is_taken_for_a_line(curves):
         curves.printed(0, "loss=9.5 " * 100_000)
     curves.printed(0, "loss=9.5 " * 100_000 + "\nloss=0.5\n")
     assert drawn(curves) == {"loss": [(0, 0.5)]}
+
+
+def reported(curves, step, values, origin="library", attempt=0, **fields):
+    event = {"kind": "metrics", "attempt": attempt, "rank": 0, "step": step, "values": values}
+    curves.add({**event, "origin": origin, **fields})
+
+
+def test_a_value_that_is_reported_in_several_ways_has_one_curve(curves):
+    reported(curves, 1, {"Loss/train": 0.31416, "lr": 3, "Accuracy/val": 0.5}, "writer")
+    reported(curves, 1, {"lr": 2, "kl": 2})
+    curves.logged(0, 1, {"kl": 1})
+    curves.printed(0, "loss=0.314 lr=4.0 acc=0.9 best_acc=0.5\n")
+    firsts = {name: points[0][1] for name, points in drawn(curves).items()}
+    assert firsts == {
+        "kl": 1,
+        "lr": 2,
+        "Loss/train": 0.31416,
+        "Accuracy/val": 0.5,
+        "acc": 0.9,
+        "best_acc": 0.5,
+    }
+
+
+def test_a_tag_is_named_after_its_folder_once_a_second_writer_has_it(curves):
+    reported(curves, 1, {"loss": 1}, "writer")
+    reported(curves, 1, {"val/loss": 2}, "writer", renamed={"loss": "train/loss"})
+    reported(curves, 2, {"loss": 3}, "writer", attempt=1)
+    assert drawn(curves) == {"train/loss": [(1, 1), (2, 3)], "val/loss": [(1, 2)]}
+
+
+@pytest.mark.parametrize(
+    ("attempts", "axis"),
+    [
+        ([[10, 20, 10, 20, 5]], [10, 20, 30, 40, 45]),
+        ([[10, 20, 30], [20, 30, 10]], [10, 20, 30, 40]),
+        ([[10, 20, 10, 20], [20, 30]], [10, 20, 30, 40, 40, 50]),
+    ],
+)
+def test_a_second_fit_is_drawn_after_the_first_and_a_retry_replaces_its_steps(curves, attempts, axis):
+    for attempt, steps in enumerate(attempts):
+        for step in steps:
+            reported(curves, step, {"loss": 1}, attempt=attempt)
+    assert [step for step, _ in drawn(curves)["loss"]] == axis

@@ -157,6 +157,8 @@ class RankGroup:
             return
         if kind == "metrics":
             message["values"] = {self._masker.mask(name): value for name, value in message["values"].items()}
+            if renamed := message.get("renamed"):
+                message["renamed"] = {self._masker.mask(a): self._masker.mask(b) for a, b in renamed.items()}
         elif kind == "split":  # masked before it is cut, so that no part of a secret stays
             message.update({key: self._masker.mask(message[key])[:most] for key, most in _LONGEST.items()})
         self._events.write(kind, **message)

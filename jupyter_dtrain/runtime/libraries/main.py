@@ -14,6 +14,21 @@ from ..system.import_hooks import when_imported
 _ADAPTERS: tuple[tuple[str, str], ...] = (
     # Worlds
     # Curves
+    ("transformers.trainer", "curves.huggingface.adapt"),
+    ("transformers.integrations.integration_utils", "curves.huggingface.mute_tensorboard"),
+    ("lightning.pytorch.trainer.connectors.logger_connector.logger_connector", "curves.lightning.adapt"),
+    ("pytorch_lightning.trainer.connectors.logger_connector.logger_connector", "curves.lightning.adapt"),
+    ("lightning.fabric.fabric", "curves.lightning.adapt_fabric"),
+    ("lightning_fabric.fabric", "curves.lightning.adapt_fabric"),
+    ("lightning.fabric.loggers", "curves.lightning.adapt_loggers"),
+    ("lightning_fabric.loggers", "curves.lightning.adapt_loggers"),
+    ("keras.src.callbacks", "curves.keras.adapt"),
+    ("tf_keras.src.callbacks", "curves.keras.adapt"),
+    ("xgboost.callback", "curves.xgboost.adapt"),
+    ("torch.utils.tensorboard.writer", "curves.tensorboard.adapt"),
+    ("tensorboardX.writer", "curves.tensorboard.adapt"),
+    ("tensorboard.summary.v2", "curves.tensorboard.adapt_tensorflow"),
+    ("tensorflow.python.ops.summary_ops_v2", "curves.tensorboard.note_tensorflow_folders"),
     # Checkpoints
 )
 

@@ -28,6 +28,9 @@ Cursors = dict[str, list[int]]  # by stream: a segment, an offset in it, and the
 # The key that marks a failure as secondary: probably caused by another failure, as a broken connection is.
 SECONDARY = "echo"
 
+# The "origin" of metrics: a training library, or a TensorBoard writer. Those of `dtrain.log` have none.
+FROM_LIBRARY, FROM_WRITER = "library", "writer"
+
 SEGMENT_BYTES = 16 << 20
 RESERVED_BYTES = 256 << 10
 STREAM_NAME = r"(?:\d{1,9}-\d{1,9}|retry)-\d{1,9}"

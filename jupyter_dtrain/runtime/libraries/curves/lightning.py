@@ -1,0 +1,116 @@
+"""Reports the values of Lightning's `self.log`, at `global_step`, and those of Fabric's `log`.
+
+It listens to the part of a trainer that feeds its loggers, which runs even if there are none. A callback
+would have to ask for an epoch's values before Lightning does, and so compute them too early.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections import defaultdict
+from typing import Any
+
+from ...frameworks.process_groups import own_rank
+from .reporting import are_writers_muted, listen, report
+
+# Reading a value waits for the GPU. So after the first batches, only some are reported.
+_FIRST_BATCHES, _SECONDS_APART = 100, 1
+
+
+class _Pace:
+    """Chooses the batches of a loop to report, beside those that Lightning logs."""
+
+    def __init__(self) -> None:
+        self._batches, self._next = 0, 0.0
+
+    def is_due(self, is_wanted: bool) -> bool:
+        self._batches += 1
+        now = time.monotonic()
+        if is_due := is_wanted or self._batches <= _FIRST_BATCHES or now >= self._next:
+            self._next = now + _SECONDS_APART
+        return is_due
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self.paces: defaultdict[str, _Pace] = defaultdict(_Pace)  # by stage, such as "train"
+        self.evaluated: dict[str, Any] = {}  # the values of the present evaluation's loaders so far
+
+
+_progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()  # by logger connector
+
+
+def adapt(module: Any) -> None:
+    connector = getattr(module, "_LoggerConnector", None) or module.LoggerConnector  # the name before 2.0
+    listen(connector, "update_train_step_metrics", before=_on_train_batch, mutes_writers=True)
+    listen(connector, "update_train_epoch_metrics", before=_on_train_epoch, mutes_writers=True)
+    listen(connector, "update_eval_step_metrics", before=_on_evaluation_batch, mutes_writers=True)
+    listen(connector, "update_eval_epoch_metrics", after=_on_evaluated_loader)
+    listen(connector, "log_eval_end_metrics", before=_on_evaluation_end, mutes_writers=True)
+
+
+def adapt_fabric(module: Any) -> None:
+    listen(module.Fabric, "log_dict", after=_on_fabric_log, mutes_writers=True)
+
+
+def adapt_loggers(loggers: Any) -> None:
+    """Reports what code gives straight to a default logger, as `LearningRateMonitor` does."""
+    listen(loggers.CSVLogger, "log_metrics", after=_on_csv_row)
+    listen(loggers.TensorBoardLogger, "log_hyperparams", mutes_writers=True)  # it writes `hp_metric=-1`
+
+
+def _on_train_batch(connector: Any) -> None:
+    trainer = connector.trainer
+    if trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization:
+        return
+    is_last = trainer.is_last_batch or trainer.global_step == trainer.max_steps
+    _report_batch(connector, trainer.global_step, is_last)
+
+
+def _on_evaluation_batch(connector: Any, step: int | None = None) -> None:
+    _report_batch(connector, step, is_last=False)  # `step` counts the evaluation's batches
+
+
+def _report_batch(connector: Any, step: int | None, is_last: bool) -> None:
+    pace = _progress.setdefault(connector, _Progress()).paces[connector.trainer.state.stage]
+    if connector.trainer.is_global_zero and pace.is_due(is_last or connector.should_update_logs):
+        _report(step, _values(connector))
+
+
+def _on_train_epoch(connector: Any) -> None:
+    if connector.trainer.is_global_zero:
+        _report(connector.trainer.global_step, _values(connector))
+
+
+def _on_evaluated_loader(connector: Any) -> None:
+    if connector.trainer.is_global_zero and not connector.trainer.sanity_checking:
+        _progress.setdefault(connector, _Progress()).evaluated.update(_values(connector))
+
+
+def _on_evaluation_end(connector: Any, *_: Any, **__: Any) -> None:
+    if progress := _progress.get(connector):
+        values, progress.evaluated = progress.evaluated, {}
+        _report(connector.trainer.global_step, values)
+
+
+def _values(connector: Any) -> dict[str, Any]:
+    """Returns the present batch's or epoch's values. They are cached, so this waits for no other rank."""
+    metrics = connector.metrics
+    monitored = metrics["callback"]  # has `loss` as well as `loss_step` or `loss_epoch`
+    plain = [name for name in monitored if not {f"{name}_step", f"{name}_epoch"} & monitored.keys()]
+    return {**metrics["pbar"], **{name: monitored[name] for name in plain}, **metrics["log"]}
+
+
+def _report(step: int | None, values: dict[str, Any]) -> None:
+    report(values.pop("step", step), values)  # logging "step" is Lightning's way to choose the axis
+
+
+def _on_fabric_log(fabric: Any, metrics: Any, step: int | None = None) -> None:
+    if fabric.is_global_zero:
+        report(step, metrics)
+
+
+def _on_csv_row(logger: Any, metrics: Any, step: int | None = None) -> None:
+    if not are_writers_muted() and own_rank() == 0:
+        report(step, metrics, is_written=True)

@@ -1,0 +1,78 @@
+"""Listens to a library's methods, and sends the numbers that they are given to the agent."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ...distribute.state import is_in_step
+from ...frameworks.process_groups import own_rank
+from ...protocol import rank_channel
+from ...protocol.events import FROM_LIBRARY, FROM_WRITER
+
+_NAMES_A_REPORT, _LONGEST_NAME = 200, 200  # these keep a report below `rank_channel.LONGEST_REPORT`
+
+_thread = threading.local()
+
+
+def listen(
+    owner: Any,
+    method: str,
+    *,
+    before: Callable[..., object] | None = None,
+    after: Callable[..., object] | None = None,
+    mutes_writers: bool = False,
+) -> None:
+    """Calls `before` and `after` with the arguments of each call of a method, and ignores their errors.
+
+    `mutes_writers` drops what the method writes to TensorBoard, for values that are reported another way.
+    """
+    if (original := getattr(owner, method, None)) is None:
+        return
+
+    @functools.wraps(original)
+    def listening(*args: Any, **kwargs: Any) -> Any:
+        if before:
+            with suppress(Exception):
+                before(*args, **kwargs)
+        was_muted = getattr(_thread, "is_muted", False)
+        _thread.is_muted = was_muted or mutes_writers
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            _thread.is_muted = was_muted
+        if after:
+            with suppress(Exception):
+                after(*args, **kwargs)
+        return result
+
+    setattr(owner, method, listening)
+
+
+def are_writers_muted() -> bool:
+    return getattr(_thread, "is_muted", False)
+
+
+def report(step: Any, values: Mapping[Any, Any], *, is_written: bool = False, **fields: Any) -> None:
+    """Reports those values that are single numbers. `is_written` says that they were given to a writer.
+
+    Unlike `dtrain.log`, this is no evidence for a checkpoint: a library may report in the middle of a save.
+    """
+    numbers = [(str(name)[:_LONGEST_NAME], _number(value)) for name, value in values.items()]
+    numbers = [(name, number) for name, number in numbers if number is not None]
+    if is_in_step() and own_rank():  # all ranks have the same values
+        return
+    fields.update(rank=own_rank(), step=_number(step), origin=FROM_WRITER if is_written else FROM_LIBRARY)
+    for start in range(0, len(numbers), _NAMES_A_REPORT):
+        rank_channel.report("metrics", values=dict(numbers[start : start + _NAMES_A_REPORT]), **fields)
+
+
+def _number(value: Any) -> float | None:
+    with suppress(Exception):  # each kind of tensor has its own error for holding several numbers
+        plain = value.item() if hasattr(value, "item") else value
+        if not isinstance(plain, (str, bytes)):
+            return int(plain) if isinstance(plain, int) and abs(plain) < 2**63 else float(plain)
+    return None
