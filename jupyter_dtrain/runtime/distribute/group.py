@@ -54,7 +54,13 @@ class Group:
                 raise OutOfStepError(f"rank 0 {ours} while rank {rank} {theirs}")
         if max(lengths) <= _ROOM:
             return [each[_HEADER.size :][:length] for each, length in zip(messages, lengths)]
-        return [each[:length] for each, length in zip(self._gather_bytes(content, max(lengths)), lengths)]
+        # Each rank sends its own length, since often only one has much to send.
+        contents = [bytearray(content if rank == self.rank else size) for rank, size in enumerate(lengths)]
+        backend = self._backend(torch.device("cpu"))
+        tensors = {rank: torch.frombuffer(it, dtype=torch.uint8) for rank, it in enumerate(contents) if it}
+        for sending in [backend.broadcast(tensor, rank) for rank, tensor in tensors.items()]:
+            sending.wait()
+        return [memoryview(each) for each in contents]
 
     def gather(self, tensor: Any) -> Any:
         """Returns every rank's tensor, stacked. All must have one shape and type."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 
 from . import by_hand, generators, own_gpus, state
+from .agreement import main as agreement
+from .loading import main as loading
 
 _SECONDS_FOR_RANK_0 = 5
 
@@ -14,6 +16,8 @@ def start() -> None:
     own_gpus.hide_others()
     state.start()
     generators.seed_alike()
+    agreement.start()
+    loading.start()
     by_hand.watch()
 
 

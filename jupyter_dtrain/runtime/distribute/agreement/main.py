@@ -1,0 +1,11 @@
+"""Starts each part of the agreement."""
+
+from __future__ import annotations
+
+from . import clocks, directories, entropy
+
+
+def start() -> None:
+    entropy.start()
+    clocks.start()
+    directories.start()
