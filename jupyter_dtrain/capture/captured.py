@@ -16,6 +16,7 @@ from ..errors import Refused
 from ..runtime.changes.shipped import Shipped
 from ..runtime.graph.archive import ArchiveLayout
 from ..runtime.graph.introspection import module_vars
+from ..runtime.libraries.worlds.shape import JobShape
 from ..runtime.protocol import output_paths
 from ..runtime.protocol.manifest import VALUES
 from . import validation
@@ -29,6 +30,8 @@ from .files.selection import looks_like_credentials
 from .findings import PassedVariable
 from .kernel import per_process_state
 from .kernel.settings import GENERATORS, KernelSettings, Setting
+from .libraries.calls import LibraryCall, library_calls
+from .libraries.earlier_cells import set_up_in_kernel
 from .programs import Options, Program
 from .rank_signs import rank_signs
 from .receipt import Receipt
@@ -63,6 +66,7 @@ class Captured:
     folders: tuple[str, ...]
 
     per_process_values: tuple[per_process_state.PerProcessValue, ...]
+    library_calls: tuple[LibraryCall, ...]
     words_in_code: frozenset[str]  # attribute names and strings
     rank_sign: str  # what shows that the code knows about ranks, as in "reads RANK", or ""
     grid: Grid
@@ -75,12 +79,22 @@ class Captured:
         return tuple(sorted(path for path in kept if not looks_like_credentials(path)))
 
     def check(
-        self, world_size: int, framework: str | None, gpus: bool, distributed: bool = False
+        self,
+        world_size: int,
+        framework: str | None,
+        gpus: bool,
+        distributed: bool = False,
+        shape: JobShape | None = None,
     ) -> tuple[str, ...]:
-        """Refuses values that are wrong for this kind of job, and returns warnings for doubtful values."""
+        """Refuses values that are wrong for this kind of job, and returns warnings for doubtful values.
+
+        `shape` is given if training libraries are to join the job's ranks.
+        """
         findings = per_process_state.evaluate(
             self.per_process_values, world_size, framework, gpus, distributed
         )
+        if shape and world_size > 1:
+            findings.problems += [each for call in self.library_calls for each in call.problems(shape)]
         Refused.raise_for(findings.problems)
         if framework == "torch" and world_size > 1 and not distributed:
             findings.warnings += per_process_state.distribution_warnings(
@@ -153,7 +167,9 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
         set_orders=collector.sender.sets.orders,
         files={in_bundle(file): file for file in sorted(files.sizes)},
         folders=tuple(sorted(map(in_bundle, {files.cwd, *files.folders}))),
+        library_calls=tuple(library_calls(entry, [axis.name for axis in options.sweep])),
         per_process_values=(
+            *set_up_in_kernel(watched, needed, history, collector.namespace),
             *per_process_state.per_process_objects(watched, needed, history),
             *per_process_state.lost_episodes(watched, needed, words),
             *per_process_state.per_process_variables(needed, history, collector.namespace),

@@ -40,6 +40,8 @@ class EntryPoint:
     script: Path | None = None
     texts: list[tuple[str, str, str]] = field(default_factory=list)  # extra `cells/` files: path, text, label
     path: list[Path] = field(default_factory=lambda: [Path.cwd()])  # what Python puts first on sys.path
+    parts: list[tuple[str, ast.Module]] = field(default_factory=list)  # the code that runs, by cell or file
+    package: str = ""  # of a module that runs
     grid: Grid = field(default_factory=Grid)
     assigned: set[str] = field(default_factory=set)  # the variables that a cell may assign
     deleted: set[str] = field(default_factory=set)
@@ -97,6 +99,7 @@ def _cell(cell: Cell, options: Options, namespace: dict[str, Any]) -> EntryPoint
     description = {"kind": "cell", "file": CELL_FILE, "flags": flags, "shows_value": body.shows_value}
     grid = binding.of_cell(body, flow, collector, options) if options.sweep else Grid()
     entry = EntryPoint(collector, description, "cell.py", list(options.pull), body=body, grid=grid)
+    entry.parts = [(body.label, body.tree)]
     entry.assigned, entry.deleted = flow.assigned, set(_deleted_in(body.tree))
     return entry
 
@@ -138,7 +141,9 @@ def _script(script: Script, options: Options, namespace: dict[str, Any]) -> Entr
     collector.files.add_code(path, "the script")
     grid = _add_main_file(path, "", collector, options)
     description, pull = {"kind": "script"}, list(options.pull)
-    return EntryPoint(collector, description, path.name, pull, script=path, path=[path.parent], grid=grid)
+    entry = EntryPoint(collector, description, path.name, pull, script=path, path=[path.parent], grid=grid)
+    entry.parts = [(collector.files.shown(path), source.parse(path.read_bytes()))]
+    return entry
 
 
 def _module(module: Module, options: Options, namespace: dict[str, Any]) -> EntryPoint:
@@ -146,25 +151,27 @@ def _module(module: Module, options: Options, namespace: dict[str, Any]) -> Entr
     if not all(map(str.isidentifier, name.split("."))):
         raise Refused(f"-m {name}: that is not the name of a module. To run a file, leave out -m.")
     top = name.partition(".")[0]
+    entry = EntryPoint(collector, {"kind": "module", "name": name}, name, list(options.pull))
     for dotted in (name, f"{name}.__main__"):
         collector.add_import(dotted, "-m")
     main = collector.modules.file_of(f"{name}.__main__") or collector.modules.file_of(name)
     if main and main.stem != "__init__":
-        package = name if main.stem == "__main__" else name.rpartition(".")[0]
-        grid = _add_main_file(main, package, collector, options)
+        entry.package = name if main.stem == "__main__" else name.rpartition(".")[0]
+        entry.grid = _add_main_file(main, entry.package, collector, options)
+        entry.parts = [(collector.files.shown(main), source.parse(main.read_bytes()))]
     elif top in collector.modules.locations:
         raise Refused(
             f"-m {name}: there is no such module in {top}, nor a package of that name with a __main__.py."
         )
     else:
         collector.references.add(name)
-        grid = binding.of_file(None, name, collector, options)
+        entry.grid = binding.of_file(None, name, collector, options)
         _add_arguments(collector, options)
         if top != "__main__" and find_spec(top) is None:
             collector.findings.warnings.append(
                 f"-m {name}: there is no {top} here. The nodes need it, as by --pip."
             )
-    return EntryPoint(collector, {"kind": "module", "name": name}, name, list(options.pull), grid=grid)
+    return entry
 
 
 def _notebook(notebook: Notebook, options: Options) -> EntryPoint:
@@ -190,7 +197,9 @@ def _notebook(notebook: Notebook, options: Options) -> EntryPoint:
         _report_unbound(options.pull, flow.assigned, path.name, collector)
     description = {"kind": "notebook", "name": path.name, "files": [file for file, _, _ in prepared.texts]}
     grid = binding.of_notebook(prepared, path.name, collector, options) if options.sweep else Grid()
-    return EntryPoint(collector, description, path.name, list(options.pull), texts=prepared.texts, grid=grid)
+    entry = EntryPoint(collector, description, path.name, list(options.pull), texts=prepared.texts, grid=grid)
+    entry.parts = [(f"{path.name}, {label}", tree) for label, tree in prepared.cells]
+    return entry
 
 
 def _add_main_file(path: Path, package: str, collector: Collector, options: Options) -> Grid:

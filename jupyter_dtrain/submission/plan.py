@@ -19,6 +19,7 @@ from ..capture.files.requirements import Requirements
 from ..capture.syntax_check import check_syntax
 from ..context import Origin
 from ..errors import Refused
+from ..runtime.libraries.worlds.shape import JobShape
 from ..runtime.protocol.launch import ENGINES, Launch, Node, Packages
 from ..runtime.system.gpus import VISIBLE_VARIABLE
 from ..spec import Pool
@@ -213,7 +214,7 @@ def make_plan(
             *captured.warnings,
             *requirements.warnings,
             *plan_notes.warnings,
-            *captured.check(launch.world_size, framework, gpus, distributed),
+            *captured.check(launch.world_size, framework, gpus, distributed, _library_shape(config, launch)),
         ),
         why_not_distributed=why_not_distributed,
         resumed=resumed,
@@ -237,6 +238,25 @@ def _accelerators(config: JobConfig, nodes: Sequence[Node]) -> tuple[str, ...]:
     asked = [pool.accelerator for pool in config.pools if pool.accelerator and pool.accelerator.count]
     has_gpus = any(node.gpus for node in nodes)
     return tuple(sorted({each.type for each in asked if has_gpus or not each.gpus}))
+
+
+def _library_shape(config: JobConfig, launch: Launch) -> JobShape | None:
+    """Returns the shape that training libraries are given, or None if the job leaves them as they are."""
+    asked = [pool.accelerator for pool in config.pools if pool.accelerator and pool.accelerator.count]
+    if (
+        launch.framework not in ("torch", "mpi")
+        or launch.spawns_ranks
+        or not all(each.gpus for each in asked)
+    ):
+        return None
+    nodes = [node for node in launch.nodes if node.procs]
+    has_gpus = any(node.gpus or node.env.get(VISIBLE_VARIABLE) for node in nodes)
+    return JobShape(
+        procs=tuple(node.procs for node in nodes),
+        gpus=tuple(node.gpus for node in nodes),
+        has_gpus=has_gpus or (None if config.backend.engine else False),  # a cluster may have some unasked
+        shares_gpus=any(node.procs > node.gpus > 0 for node in nodes),
+    )
 
 
 def _engine_nodes(nodes: Sequence[Node], pools: Sequence[Pool]) -> tuple[Node, ...]:

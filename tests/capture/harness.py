@@ -77,9 +77,9 @@ class Notebook:
         """Runs the cell as a job, and returns what it leaves in `answer`."""
         return self.pack(body, pull=["answer"], **options).run().answer()
 
-    def check(self, world_size=2, framework="torch", gpus=False):
+    def check(self, world_size=2, framework="torch", gpus=False, shape=None):
         """Checks the latest capture against a job of this shape, and returns the warnings."""
-        return self._ask("check", world_size, framework, gpus)
+        return self._ask("check", world_size, framework, gpus, False, shape)
 
     def pull(self, job):
         """Binds the job's results as `pulled`, and returns the problems."""

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from jupyter_dtrain.errors import Refused
@@ -8,6 +10,11 @@ def refusal(notebook, body, **shape):
     with pytest.raises(Refused) as caught:
         notebook.check(**shape)
     return str(caught.value)
+
+
+def listed(said):
+    """Returns the places of the lines that a refusal says to move, and then of those that use them."""
+    return [re.findall(r"(cell \d+, line \d+):", part) for part in said.split("use those objects too")]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +77,19 @@ loss = torch.ones(1, requires_grad=True) * 2
         "`gpu`",
     ]
     assert "autograd graph" in job.warnings[0]
+
+    notebook.run(
+        "net = torch.nn.Linear(1, 1)\nrows = DataLoader(range(4))\nsgd = torch.optim.SGD(net.parameters())",
+        "accelerator = accelerate.Accelerator()\nnet, sgd, rows = accelerator.prepare(net, sgd, rows)",
+        "steps = 3 * len(rows)\nprint(steps)\nother = 5\narguments.max_steps = steps",
+    )
+    assert listed(refusal(notebook, "net, sgd, rows, steps, other")) == [
+        ["cell 2, line 2", "cell 2, line 3", "cell 3, line 1", "cell 3, line 2", "cell 4, line 1"],
+        ["cell 4, line 2", "cell 4, line 4"],
+    ]
+    notebook.run("arguments.max_steps = 4\ntrainer.add_callback(transformers.PrinterCallback)")
+    moved, _ = listed(refusal(notebook, "trainer.train()"))
+    assert {"cell 1, line 5", "cell 1, line 6", "cell 5, line 1", "cell 5, line 2"} < {*moved}
 
 
 @pytest.mark.slow

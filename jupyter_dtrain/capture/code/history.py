@@ -112,6 +112,13 @@ class History:
         is_users_file = Path(filename).is_file() and "ipykernel" not in filename
         return Path(filename).name if is_users_file else "an earlier cell"
 
+    def lines_above(self, text: str, cell: int) -> int:
+        """Returns how many lines of a cell, such as blank ones or a magic's, IPython cut above `text`."""
+        typed = self._shell.history_manager.input_hist_raw[cell : cell + 1] if self._shell else []
+        code = text.lstrip("\n")
+        above, found, _ = "".join(typed).partition(code.partition("\n")[0] or "\n")
+        return above.count("\n") - (len(text) - len(code)) if found else 0
+
     def resolve(self, dotted: str, namespace: Mapping[str, Any]) -> str | None:
         """Expands the import alias in a dotted name: `np.random.seed` becomes `numpy.random.seed`."""
         root, dot, rest = dotted.partition(".")

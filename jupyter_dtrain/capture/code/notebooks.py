@@ -36,6 +36,7 @@ class PreparedNotebook:
     warnings: list[str]
     parameters: Mapping[str, Any]
     before: list[tuple[str, ast.Module]]  # the code above the injected cell, with its cell's label
+    cells: list[tuple[str, ast.Module]]  # all the code, in the same form
 
     def with_parameters(self, changed: Mapping[str, Any]) -> dict[str, str]:
         """Returns the files that differ if the injected cell has these values, by path in the bundle."""
@@ -53,7 +54,7 @@ def prepare(path: Path, parameters: Mapping[str, Any]) -> PreparedNotebook:
         warnings += _inject(cells, parameters, document["nbformat_minor"])
     document["metadata"].pop("widgets", None)
 
-    texts, statements, words, problems = [], [], [], []
+    texts, trees, words, problems = [], [], [], []
     before, injected = [], False
     for number, cell in enumerate((each for each in cells if each["cell_type"] == "code"), 1):
         cell.update(outputs=[], execution_count=None)
@@ -66,7 +67,7 @@ def prepare(path: Path, parameters: Mapping[str, Any]) -> PreparedNotebook:
             )
         try:
             for tree in _trees(source):
-                statements += tree.body
+                trees.append((label, tree))
                 before += [] if injected else [(label, tree)]
                 for magic in magics_in(tree):
                     words += re.split(r"""[\s'"=]+""", " ".join(magic))
@@ -76,7 +77,8 @@ def prepare(path: Path, parameters: Mapping[str, Any]) -> PreparedNotebook:
                 problems.append(f"{path.name}: {describe_syntax_error(error, label, line)}")
     Refused.raise_for(problems)
     whole = (NOTEBOOK_FILE, _as_json(document), path.name)
-    return PreparedNotebook([whole, *texts], ast.Module(statements, []), words, warnings, parameters, before)
+    joined = ast.Module([statement for _, tree in trees for statement in tree.body], [])
+    return PreparedNotebook([whole, *texts], joined, words, warnings, parameters, before, trees)
 
 
 def _as_json(document: Any) -> str:

@@ -15,16 +15,23 @@ from ..code.ast_helpers import dotted_name
 from ..code.history import History
 from ..findings import Findings
 
-_BOUND_TO_PROCESS = {  # maps each class to whether its instances have also chosen a device
-    **dict.fromkeys(["transformers.Trainer", "transformers.TrainingArguments"], True),
-    **dict.fromkeys(["accelerate.Accelerator", "accelerate.PartialState"], True),
-    **dict.fromkeys(["lightning.Trainer", "pytorch_lightning.Trainer", "lightning.Fabric"], True),
-    **dict.fromkeys(["torch.DistributedSampler", "torch.DistributedDataParallel"], False),
+_LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
+# The objects of training libraries, and what they wrap. `libraries/earlier_cells.py` reports them.
+CHOOSES_DEVICE = {
+    *("transformers.Trainer", "transformers.TrainingArguments"),
+    *("accelerate.Accelerator", "accelerate.PartialState"),
+    *(f"{package}.{name}" for package in _LIGHTNING for name in ("Trainer", "Fabric")),
 }
+PREPARED = {
+    *("accelerate.AcceleratedOptimizer", "accelerate.AcceleratedScheduler"),
+    *("accelerate.DataLoaderShard", "accelerate.DataLoaderDispatcher"),
+    *(f"{package}._Fabric{name}" for package in _LIGHTNING for name in ("Module", "Optimizer", "DataLoader")),
+}
+_BOUND_TO_PROCESS = {"torch.DistributedSampler", "torch.DistributedDataParallel"}
 _NEEDS_STRATEGY = {"keras.Model", "tf_keras.Model", "keras.BaseOptimizer", "tensorflow.Variable"}
 _DASK_CLIENT = "distributed.Client"
 _PER_PROCESS_KINDS = {*_BOUND_TO_PROCESS, *_NEEDS_STRATEGY, _DASK_CLIENT}
-WATCHED_KINDS = {*_PER_PROCESS_KINDS, *gymnasium_envs.KINDS}
+WATCHED_KINDS = {*_PER_PROCESS_KINDS, *CHOOSES_DEVICE, *PREPARED, *gymnasium_envs.KINDS}
 
 _ASKS_FOR_RANK = re.compile(
     r"jupyter_dtrain\.(rank|local_rank|world_size|is_primary)|torch\.distributed\.get_(rank|world_size)"
@@ -58,12 +65,13 @@ class PerProcessValue:
     framework: str | None = None
     unless_framework: str | None = None  # wrong under any other framework
     certain: bool = True
+    details: str = ""  # further lines of the message
 
 
 def per_process_objects(
     watched: Iterable[tuple[Any, str]], values: Mapping[str, Any], history: History
 ) -> Iterator[PerProcessValue]:
-    """Yields the outermost per-process object in each variable, such as a Trainer but not its Accelerator."""
+    """Yields the outermost per-process object in each variable, such as a model but not its variables."""
     holders = set()
     for value, holder in watched:
         if holder in values and holder not in holders and is_kind(type(value), _PER_PROCESS_KINDS):
@@ -78,10 +86,8 @@ def per_process_objects(
                 what = f"a {name} made outside the strategy's scope, so its variables would not be shared"
                 yield PerProcessValue(path, what, origin, for_many=True, framework="tensorflow")
             else:
-                article = "an" if name[0] in "AEIOU" else "a"
-                what = f"{article} {name} that was set up for the kernel's one process"
-                chose_cpu = _BOUND_TO_PROCESS[kind] and _on_cpu(value)
-                yield PerProcessValue(path, what, origin, for_many=True, for_gpus=chose_cpu)
+                what = f"a {name} that was set up for the kernel's one process"
+                yield PerProcessValue(path, what, origin, for_many=True)
 
 
 def lost_episodes(
@@ -134,7 +140,9 @@ def evaluate(
             and not (distributed and value.unless_distributed)
         ):
             scope = ", inside `with strategy.scope():`" if value.framework else ""
-            message = f"`{value.path}` is {value.what}. Move {value.origin} into this cell{scope}."
+            message = (
+                f"`{value.path}` is {value.what}. Move {value.origin} into this cell{scope}.{value.details}"
+            )
             (findings.problems if value.certain else findings.warnings).append(message)
     return findings
 
@@ -181,8 +189,3 @@ def _origin(name: str, history: History) -> str:
     statement = history.assignments.get(name)
     where = f" (cell {statement.cell}, line {statement.node.lineno})" if statement and statement.cell else ""
     return f"the line that makes it{where}"
-
-
-def _on_cpu(value: Any) -> bool:
-    settings = getattr(value, "args", value)
-    return str(getattr(settings, "device", "cpu")) == "cpu"

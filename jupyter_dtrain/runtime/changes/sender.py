@@ -9,19 +9,13 @@ from typing import Any, ClassVar
 
 from ...errors import DTrainError
 from ..graph.reducers import arrays, mapped_files, tensors
-from ..graph.reduction import RECEIVER, Invoke, Reduction, itself
+from ..graph.reduction import RECEIVER, Invoke, Reduction
 from ..graph.reduction import Receiver as BaseReceiver
 from ..graph.sender import Reducer, Sender
+from . import one_process
 from .baseline import Baseline, Token
 from .in_place.tensors import Addresses, Memory, TensorMemory, memory_of
 from .shipped import Shipped
-
-
-def _unwrap(attribute: str) -> Reducer:
-    def reducer(sender: Sender, wrapper: Any) -> Reduction:
-        return itself, (getattr(wrapper, attribute),)
-
-    return reducer
 
 
 def _reduce_array(sender: JobSender, array: Any) -> Reduction:
@@ -63,9 +57,10 @@ class JobSender(Sender):
         "numpy.ndarray": _reduce_array,
         "torch.Tensor": _reduce_tensor,
         "torch.device": _reduce_device,
-        "torch.DistributedDataParallel": _unwrap("module"),
-        "torch.OptimizedModule": _unwrap("_orig_mod"),
+        "torch.DistributedDataParallel": one_process.unwrap("module"),
+        "torch.OptimizedModule": one_process.unwrap("_orig_mod"),
         "matplotlib.Figure": _reduce_figure,
+        **one_process.REDUCERS,
     }
 
     def __init__(

@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..protocol.launch import DISTRIBUTED_VARIABLE, ENGINES, JAX_DEVICES_VARIABLE, Launch
+from ..protocol.launch import DISTRIBUTED_VARIABLE, ENGINES, JAX_DEVICES_VARIABLE, NODES_VARIABLE, Launch
 from ..protocol.rank_channel import NO_NCCL_VARIABLE
 from ..system.network import host_and_port
 
@@ -85,6 +85,7 @@ def _torch(info: RankInfo) -> dict[str, object]:
         **of_node,
         **_none(info),
         "LOCAL_WORLD_SIZE": info.local_size,
+        NODES_VARIABLE: " ".join(f"{node.procs}:{node.gpus}" for node in launch.nodes if node.procs),
         "ROLE_NAME": "default",
         "ROLE_RANK": info.rank,
         "ROLE_WORLD_SIZE": launch.world_size,

@@ -13,6 +13,16 @@ from ..system.import_hooks import when_imported
 # that a job loads none for a library that it doesn't use. Those of one module run in this order.
 _ADAPTERS: tuple[tuple[str, str], ...] = (
     # Worlds
+    ("accelerate.state", "worlds.huggingface.adapt_state"),
+    ("accelerate.accelerator", "worlds.huggingface.adapt_accelerator"),
+    ("transformers.training_args", "worlds.huggingface.adapt_arguments"),
+    ("transformers.trainer", "worlds.huggingface.adapt_trainer"),
+    ("lightning.pytorch.trainer.trainer", "worlds.lightning.adapt_trainer"),
+    ("lightning.pytorch.core.module", "worlds.lightning.adapt_module"),
+    ("lightning.fabric.fabric", "worlds.lightning.adapt_fabric"),
+    ("pytorch_lightning.trainer.trainer", "worlds.lightning.adapt_trainer"),
+    ("pytorch_lightning.core.module", "worlds.lightning.adapt_module"),
+    ("lightning_fabric.fabric", "worlds.lightning.adapt_fabric"),
     # Curves
     ("transformers.trainer", "curves.huggingface.adapt"),
     ("transformers.integrations.integration_utils", "curves.huggingface.mute_tensorboard"),

@@ -13,6 +13,7 @@ TOKEN_VARIABLE = "DTRAIN_TOKEN"
 IDENTITY_VARIABLE = "DTRAIN_DASK_IDENTITY"  # the TLS key and certificate of the job's own Dask cluster
 JOB_VARIABLE = "DTRAIN_JOB_ID"
 SECRETS_VARIABLE = "DTRAIN_SECRETS"  # the names of the job's secrets, separated by spaces
+NODES_VARIABLE = "DTRAIN_NODES"  # for torch ranks: each node's PROCS:GPUS, separated by spaces
 JAX_DEVICES_VARIABLE = "DTRAIN_JAX_DEVICES"  # which of the node's devices belong to a rank
 DISTRIBUTED_VARIABLE = "DTRAIN_DISTRIBUTED"  # set in the ranks of a job that starts distributed
 ENGINES = ("ray", "dask")  # frameworks with a cluster of their own, whose driver is the job's one rank

@@ -61,6 +61,8 @@ def _shared_state(cls: Any, process: dict[str, Any], own: dict[str, Any]) -> Any
 
 def _own_state(cls: Any, cpu: bool, precision: str | None) -> Any:
     if not cls._shared_state:
-        options = {"mixed_precision": precision} if precision else {}
+        plugin = look_up("accelerate.utils", "TorchDynamoPlugin")()
+        as_accelerator = {"mixed_precision": precision, "dynamo_plugin": plugin, "_from_accelerator": True}
+        options = as_accelerator if cls.__name__ == "AcceleratorState" else {}
         cls() if cls.__name__ == "GradientState" else cls(cpu=cpu, **options)
     return _shared_state(cls, {}, {})

@@ -1,0 +1,1 @@
+"""Makes `Trainer`, Accelerate and Lightning form one world of all the job's ranks."""

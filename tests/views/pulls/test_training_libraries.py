@@ -1,0 +1,104 @@
+import pytest
+
+SET_UP = """
+import copy, os, torch, lightning
+from accelerate import Accelerator
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
+
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.line, self.unused = torch.nn.Linear(2, 1), torch.nn.Linear(1, 1)
+    def forward(self, x, labels):
+        return {"loss": (self.line(x)[:, 0] - labels).pow(2).mean()}
+    def training_step(self, batch):
+        return self(**batch)["loss"]
+    def test_step(self, batch):
+        self.log("loss", self(**batch)["loss"], batch_size=len(batch["x"]))
+    def predict_step(self, batch):
+        return batch["labels"].tolist()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+def step(net, sgd, loader, backward):
+    for batch in loader:
+        backward(net(**batch)["loss"])
+    sgd.step()
+
+def is_trained(net, reference):
+    return torch.allclose(net.line.weight, reference.line.weight, atol=1e-6)
+
+torch.manual_seed(0)
+rows = [{"x": torch.randn(2), "labels": torch.tensor(float(n))} for n in range(8)]
+loader, whole = DataLoader(rows, batch_size=4), DataLoader(rows, batch_size=8)
+reference = Net()
+nets = [copy.deepcopy(reference) for _ in range(4)]
+step(reference, reference.configure_optimizers(), whole, torch.Tensor.backward)
+Accelerator().prepare(nets[3])  # marks the model as prepared
+variables = dict(os.environ)
+"""
+
+JOB = """%%dtrain submit FLAGS
+quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+fitter = lightning.Trainer(max_epochs=1, **quiet)
+fitter.fit(nets[0], loader)
+tested, predicted = fitter.test(dataloaders=loader, ckpt_path="best"), fitter.predict(nets[0], loader)
+
+fabric = lightning.Fabric()
+wrapped, fabric_sgd = fabric.setup(nets[1], nets[1].configure_optimizers())
+fabric_loader = fabric.setup_dataloaders(loader)
+step(wrapped, fabric_sgd, fabric_loader, fabric.backward)
+
+arguments = TrainingArguments(
+    "out", per_device_train_batch_size=4, num_train_epochs=2, optim="sgd", learning_rate=0.1, max_grad_norm=0,
+    eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True, greater_is_better=True,
+    report_to="none", disable_tqdm=True,
+)
+trainer = Trainer(nets[2], arguments, train_dataset=rows, eval_dataset=rows)
+trainer.train()  # the highest loss counts as best, so every rank goes back to the first step
+evaluated = trainer.evaluate()["eval_loss"]
+
+accelerator = Accelerator()
+prepared, sgd, prepared_loader = accelerator.prepare(nets[3], nets[3].configure_optimizers(), loader)
+step(prepared, sgd, prepared_loader, accelerator.backward)
+
+errors = []
+for devices, nodes in [(3, 2), (1, 1)]:
+    try:
+        lightning.Trainer(devices=devices, num_nodes=nodes, **quiet).fit(nets[0], loader)
+    except dtrain.DTrainError as error:
+        errors.append(str(error))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags",
+    ["--nodes 2 --accelerator none", pytest.param("--procs 2 --accelerator gpu:2", marks=pytest.mark.gpu)],
+)
+def test_each_library_forms_one_world_and_comes_back_for_one_process(notebook, flags):
+    if "gpu" in flags and notebook.value("__import__('torch').cuda.device_count()") < 2:
+        pytest.skip("needs a GPU for each of two ranks")
+    notebook.run(SET_UP, JOB.replace("FLAGS", flags))
+    assert notebook.value("[is_trained(net.cpu(), reference) for net in nets]") == [True] * 4
+    loss = pytest.approx(notebook.value("reference(**next(iter(whole)))['loss'].item()"), rel=1e-5)
+    assert notebook.value("tested[0]['loss'], evaluated, sum(predicted, [])") == (loss, loss, [*range(8)])
+    wrong, alone = notebook.value("errors")
+    assert "`devices=3`" in wrong and "Write `devices=" in wrong and "--framework none" in alone
+
+    notebook.run("nets[2].to(arguments.device); trainer.save_model('saved')")
+    assert notebook.value("trainer.evaluate()['eval_loss']") == loss
+    assert notebook.value("fitter.test(nets[0], loader)[0]['loss']") == loss
+    assert notebook.value("len(prepared_loader), len(fabric_loader), accelerator.num_processes") == (2, 2, 1)
+    assert notebook.value("accelerator.unwrap_model(prepared) is nets[3]")
+    notebook.run(
+        "step(wrapped.to(fabric.device), fabric_sgd, fabric_loader, fabric.backward); trainer.train()"
+    )
+    assert notebook.value("dict(os.environ) == variables and not torch.distributed.is_initialized()")
+
+    # The trainer that the model links back to is no reason to refuse it.
+    notebook.run("%%dtrain submit --procs 2 --dry-run\nlightning.Trainer().fit(nets[0], loader)")
+    notebook.pack("fitter.fit(nets[0], loader)")
+    with pytest.raises(Exception, match=r"cell \d+, line 3: fitter = lightning.Trainer"):
+        notebook.check()
