@@ -8,6 +8,7 @@ import os
 from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import filter as matching
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -17,7 +18,7 @@ from ..runtime.graph import patches, source
 from ..runtime.graph.introspection import full_name, importable
 from ..runtime.graph.load_order import ValueSet
 from ..runtime.graph.reduction import Early, Invoke, look_up
-from .code.ast_helpers import string_constants
+from .code.ast_helpers import local_names, string_constants
 from .code.expressions import variables_in
 from .code.history import History
 from .code.mentions import WORD, Mentions, mentions_in
@@ -173,7 +174,21 @@ class Collector:
             if self.library_changes:
                 self._follow_library_changes(self.library_changes)
                 self._follow_options()
-        self.references.update(full_name(cls) for cls in self.sender.classes if importable(cls.__module__))
+        self.references.update(self._classes_of_values())
+
+    def unshadowed_references(self) -> set[str]:
+        """Returns `references`, less those that take the code's own variable for one of the kernel's."""
+        found = set(self._classes_of_values())
+        for tree, _ in self.trees:
+            defined = (
+                node.name for node in ast.walk(tree) if isinstance(node, ast.ClassDef | ast.FunctionDef)
+            )
+            own = {*local_names(tree), *defined} - self.values.entries.keys()
+            found |= mentions_in(tree, partial(self._library_names, ignored=own)).references
+        return found & self.references
+
+    def _classes_of_values(self) -> Iterable[str]:
+        return (full_name(cls) for cls in self.sender.classes if importable(cls.__module__))
 
     def import_after_early_patches(self) -> None:
         """Moves the imports of `loaded` after the patches that they may depend on."""
@@ -204,7 +219,9 @@ class Collector:
             if origin and from_library and _has_identity(value) and id(value) not in self.sender.stand_ins:
                 self.sender.refer(value, Invoke(look_up, *origin), origin[0], is_users=False)
 
-    def _library_names(self, name: str) -> list[str]:
+    def _library_names(self, name: str, ignored: Container[str] = ()) -> list[str]:
+        if name in ignored:
+            return []
         value = self.namespace.get(name)
         if issubclass(type(value), ModuleType):
             return [value.__name__]  # type: ignore[union-attr]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 
@@ -33,8 +34,10 @@ _LAUNCHER = re.compile(r"torchrun|accelerate launch|deepspeed --|\S*python\S* -m
 
 def rank_signs(collector: Collector) -> Iterator[str]:
     """Yields what the code does that shows such knowledge, as in "uses torch.distributed"."""
+    # The second search is slower, and leaves out a distance called `dist`.
+    used = collector.unshadowed_references() if any(map(_LIBRARY_NAME.match, collector.references)) else set()
     own = collector.modules.locations
-    found = (_LIBRARY_NAME.match(name) for name in collector.references if name.partition(".")[0] not in own)
+    found = (_LIBRARY_NAME.match(name) for name in used if name.partition(".")[0] not in own)
     for name in sorted({match[0] for match in found if match}, key=lambda name: (len(name), name)):
         yield f"uses {name.removeprefix('jupyter_').replace('.runtime.rank.helpers', '')}"
     if any(name.startswith("keras.") for name in collector.references) and "fit" in collector.words_in_code:
@@ -44,7 +47,10 @@ def rank_signs(collector: Collector) -> Iterator[str]:
     for tree, _ in collector.trees:
         reads.add_code(tree)
     # Where a variable's name is computed, any string may be that name.
-    names = reads.names | ({*reads.words, *collector.sender.texts} if "*" in reads.patterns else set())
+    is_computed = "*" in reads.patterns or any(
+        it.value is os.environ for it in collector.values.entries.values()
+    )
+    names = reads.names | ({*reads.words, *collector.sender.texts} if is_computed else set())
     yield from (f"reads {name}" for name in sorted(filter(_VARIABLE.fullmatch, names)))
 
     if "torch" in collector.packages_of_commands or any(map(_LAUNCHER.match, collector.words_in_code)):

@@ -1,12 +1,15 @@
 """Tests which jobs are distributed, and how their ranks start."""
 
 import json
+import os
 import re
 import subprocess
+import types
 
 import pytest
 
 import jupyter_dtrain as dtrain
+from jupyter_dtrain import capture
 from tests.support.jobs import events, failure_of, status, submit, write
 from tests.support.notebooks import PAPERMILL, write_notebook
 
@@ -64,6 +67,17 @@ def test_a_sign_of_ranks_leaves_the_job_as_it_is_written(code, sign):
     write("own.py", "from os import getenv\ndef where(): return getenv('LOCAL_RANK')")
     write("child.py", "import torch")
     assert re.fullmatch(f"no, since its code .*{sign}", decide(code))
+
+
+def test_a_cells_signs_are_those_of_the_kernels_names_that_it_needs():
+    namespace = {"__name__": "__main__", "dist": types.ModuleType("torch.distributed"), "env": os.environ}
+
+    def sign_in(body):
+        return capture.capture(capture.Cell(body), capture.Options(), namespace).rank_sign
+
+    assert sign_in("dist = 2.5\nprint(dist.real)") == sign_in("def nearest(dist): return dist.min()") == ""
+    assert sign_in("def nearest(dist): return dist.min()\ndist.barrier()") == "uses torch.distributed"
+    assert sign_in("env['RANK']") == "reads RANK"
 
 
 def test_only_a_job_of_several_torch_ranks_can_be_distributed():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Any
 
 from ..protocol.rank_channel import NO_NCCL_VARIABLE
 from ..system.gpus import HIDDEN_VARIABLE, VISIBLE_VARIABLE, named_in
@@ -22,12 +23,25 @@ def hide_others() -> None:
     os.environ[VISIBLE_VARIABLE] = ",".join(names[first : first + each])
     if len(names) < ranks:
         os.environ[NO_NCCL_VARIABLE] = "1"
+    _ignore_choices()
 
 
 def show_all() -> None:
     """Shows the node's GPUs again, unless CUDA has started and so no longer reads the variable."""
     if HIDDEN_VARIABLE in os.environ and not _has_cuda_started():
         os.environ[VISIBLE_VARIABLE] = os.environ.pop(HIDDEN_VARIABLE)
+
+
+def _ignore_choices() -> None:
+    """Keeps the rank on its GPUs if the code sets the variable, as scripts do. It may still hide them all."""
+    table = type(os.environ)
+    original = table.__setitem__
+
+    def set_variable(variables: Any, name: str, value: str) -> None:
+        if not (name == VISIBLE_VARIABLE and HIDDEN_VARIABLE in variables and named_in({name: value})):
+            original(variables, name, value)
+
+    table.__setitem__ = set_variable  # type: ignore[method-assign]
 
 
 def _has_cuda_started() -> bool:

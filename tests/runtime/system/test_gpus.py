@@ -167,8 +167,10 @@ def test_a_parent_that_may_fork_its_ranks_leaves_cuda_alone(monkeypatch, referen
 def test_a_distributed_rank_sees_only_its_own_gpus(monkeypatch, visible, own):
     for rank, expected in enumerate(own):
         given = {"CUDA_VISIBLE_DEVICES": visible, "DTRAIN_LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": len(own)}
-        monkeypatch.setattr(os, "environ", {name: str(value) for name, value in given.items()})
+        variables = type("Variables", (dict,), {})({name: str(value) for name, value in given.items()})
+        monkeypatch.setattr(os, "environ", variables)
         own_gpus.hide_others()
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"  # as many scripts begin
         assert (os.environ["CUDA_VISIBLE_DEVICES"], gpus.own_index(rank, 2)) == (expected, 0)
         assert ("DTRAIN_NO_NCCL" in os.environ) == (len(set(own)) < len(own))
         assert "--distribute=false" in gpu_hint("CUDA error: invalid device ordinal")
@@ -179,6 +181,7 @@ def test_a_rank_gets_its_nodes_gpus_back_if_the_code_turns_out_to_know_about_ran
     smi.install("T4", "T4")
     code = """
         def never_called(): import torch
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
         before = os.environ["CUDA_VISIBLE_DEVICES"]
         print(getattr(dtrain, "local_rank")(), before, os.environ["CUDA_VISIBLE_DEVICES"])
         """

@@ -170,6 +170,11 @@ def test_what_a_backend_does_not_support_is_hidden_and_comes_back(vertex):
     assert "--accelerator T4 --spot --region europe-west4" in flags_in(vertex.type(staging="gs://bucket"))
 
 
+def test_a_switch_that_is_on_by_default_can_be_turned_off(draft):
+    assert flags_in(draft().type(distribute=True)) == ""
+    assert flags_in(draft().type(distribute=False)) == "--distribute=false"
+
+
 def test_a_backend_from_another_package_gets_its_fields(draft, faulty, remote):
     job = draft(backend="faulty")
     assert [each.name for each in job.option_fields()] == ["remote"]
