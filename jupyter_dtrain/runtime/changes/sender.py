@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from ...errors import DTrainError
 from ..graph.reducers import arrays, mapped_files, tensors
+from ..graph.reducers.table import REDUCERS
 from ..graph.reduction import RECEIVER, Invoke, Reduction
 from ..graph.reduction import Receiver as BaseReceiver
 from ..graph.sender import Reducer, Sender
@@ -52,11 +53,19 @@ def _reduce_figure(sender: Sender, figure: Any) -> Reduction:
     return make, args, {**state, "_restore_to_pylab": False}, *rest
 
 
+def _reduce_workers(sender: Sender, iterator: Any) -> Reduction:
+    """Sends None for a DataLoader's persistent workers, so that the kernel's loader starts its own."""
+    if getattr(iterator, "_persistent_workers", False):
+        return type(None), ()
+    return REDUCERS["torch._MultiProcessingDataLoaderIter"](sender, iterator)
+
+
 class JobSender(Sender):
     reducers: ClassVar[dict[str, Reducer]] = {
         "numpy.ndarray": _reduce_array,
         "torch.Tensor": _reduce_tensor,
         "torch.device": _reduce_device,
+        "torch._MultiProcessingDataLoaderIter": _reduce_workers,
         "torch.DistributedDataParallel": one_process.unwrap("module"),
         "torch.OptimizedModule": one_process.unwrap("_orig_mod"),
         "matplotlib.Figure": _reduce_figure,

@@ -66,6 +66,8 @@ def plain(value):
 
 
 class Slow(Dataset):
+    pause = 0.003
+
     def __init__(self, sample=lambda self, index: index, length=14, **attributes):
         self.sample, self.length = sample, length
         vars(self).update(attributes)
@@ -74,7 +76,7 @@ class Slow(Dataset):
         return self.length
 
     def __getitem__(self, index):
-        time.sleep(0.003)
+        time.sleep(self.pause)
         return self.sample(self, index)
 
 
@@ -266,12 +268,13 @@ def augment(self, _):
 @case
 def augmented():
     runs = []
-    for workers in (0, 0, 1, 1):
+    for workers, pause in ((0, 0.003), (0, 0), (1, 0), (1, 0)):  # with no pause, sharing does not pay
         seed()
         shared_generator.bit_generator.state = np.random.PCG64(0).state
         held = {"numpy": np.random.RandomState(1), "python": random.Random(1), "torch": torch.Generator()}
-        loader = DataLoader(Slow(augment, 9, **held), 4, num_workers=workers, persistent_workers=workers > 0)
-        runs.append([torch.cat([*loader, *loader]).flatten().tolist(), augment(loader.dataset, 0).tolist()])
+        dataset = Slow(augment, 9, pause=pause, **held)
+        loader = DataLoader(dataset, 4, num_workers=workers, persistent_workers=workers > 0)
+        runs.append([torch.cat([*loader, *loader]).flatten().tolist(), augment(dataset, 0).tolist()])
     return runs
 
 
@@ -302,6 +305,10 @@ def alike_clocks():
 
     if rank() == 0:  # none of these may wait for the other ranks
         Timed()
+        try:
+            raise MemoryError
+        except MemoryError:
+            time.time()
         signal.signal(signal.SIGUSR1, lambda *_: time.time())
         signal.raise_signal(signal.SIGUSR1)
         handler = logging.StreamHandler()

@@ -63,3 +63,55 @@ def test_secrets_and_temporary_names_differ_between_ranks(results):
 
 def test_directories_have_one_order_on_all_nodes(results):
     assert agreed(results, "listed") == {"abcdefgh"}
+
+
+def test_a_jobs_loaders_and_clocks_come_back_as_they_went(kernel):
+    kernel.run("""
+        import dataclasses, datetime, time, numpy as np, torch
+        from time import perf_counter
+        from torch.utils.data import DataLoader, Dataset
+
+        class Rows(Dataset):
+            def __len__(self): return 24
+            def __getitem__(self, index):
+                time.sleep(0.002)
+                return torch.full((2,), index / 24), torch.tensor([index / 12])
+
+        def train(loaders):
+            torch.manual_seed(0)
+            model = torch.nn.Linear(2, 1)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for x, y in (batch for loader in loaders for batch in loader):
+                optimizer.zero_grad()
+                torch.nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+            return model.weight.detach(), torch.rand(1)
+
+        loaders = [DataLoader(Rows(), 8, True, num_workers=n, persistent_workers=n > 0) for n in (0, 1)]
+        attributes = [dict(vars(each)) for each in loaders]
+    """)
+    kernel.run("""
+        %%dtrain submit --procs 2
+        weight, draw = train(loaders)
+        clocks = [perf_counter, time.time, datetime.datetime.now]
+        started = clocks[-1]()
+    """)
+    kernel.run("""
+        assert [vars(each) for each in loaders] == attributes and not vars(loaders[0].dataset)
+        assert all(map(torch.allclose, (weight, draw), train(loaders)))
+        assert clocks == [perf_counter, time.time, datetime.datetime.now]
+        assert type(started) is datetime.datetime
+    """)
+
+
+@pytest.mark.gpu
+def test_a_sample_on_a_gpu_arrives_on_the_gpu():
+    import torch
+
+    from jupyter_dtrain.runtime.distribute.loading.packing import pack
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    sample = torch.rand(4, 3, 2, device="cuda")[1].T
+    copy = pickle.loads(pack(sample))
+    assert copy.is_cuda and copy.equal(sample) and copy.stride() == sample.stride()

@@ -16,6 +16,7 @@ _IRREGULAR = (
     *("tqdm.", "rich.", "fastprogress.", "logging.", "weakref.", "sched.", "IPython.", "matplotlib."),
     *(f"{OUR_PACKAGE}.runtime.changes.", f"{OUR_PACKAGE}.runtime.diagnostics."),
 )
+_EXPECTED = (type(None), StopIteration, ImportError, OSError)  # what ordinary code catches, and then goes on
 _get_handler = sys.modules["_signal"].getsignal  # `signal.getsignal` is twenty times as slow
 _SIGNALS = list(map(int, signal.valid_signals()))
 
@@ -41,7 +42,9 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_regular(frame: FrameType | None) -> bool:
-    """Tells whether no finaliser, signal handler, progress bar or the like has led to this frame."""
+    """Tells whether no failure, finaliser, signal handler or progress bar has led to this frame."""
+    if not isinstance(sys.exc_info()[1], _EXPECTED):  # as in a `finally`, when one rank is out of memory
+        return False
     handlers = [_code_of(each) for each in map(_get_handler, _SIGNALS) if callable(each)]
     for each in stack(frame):
         code = each.f_code

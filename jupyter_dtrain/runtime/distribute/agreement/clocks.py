@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import datetime
 import functools
 import sys
 from collections.abc import Callable
+from datetime import datetime
 from types import FrameType
 from typing import Any
 
@@ -34,7 +34,7 @@ def start() -> None:
     for module in _FUNCTIONS:
         when_imported(module, _replace_functions)
     for name in ("now", "utcnow"):  # `today` calls `time.time`
-        _replace_method(datetime.datetime, name)
+        set_method(datetime, name, _ClassMethod(vars(datetime)[name], datetime))
     when_imported("torch._dynamo", _keep_from_compiler)
 
 
@@ -51,15 +51,22 @@ def _call(position: int, function: Callable[..., Any], /, *args: Any, **kwargs: 
     return _agreed(answer, sys._getframe(1).f_back)
 
 
-def _replace_method(cls: type, name: str) -> None:
-    original = vars(cls)[name]
+class _ClassMethod:
+    """Stands in for a class method such as `datetime.now`, and is pickled by name as that one is."""
 
-    @functools.wraps(getattr(cls, name), updated=())
-    def read(kind: type, /, *args: Any, **kwargs: Any) -> Any:
-        answer = original(kind, *args, **kwargs)
+    def __init__(self, original: Any, cls: type) -> None:
+        self._original, self.__self__, self.__name__ = original, cls, original.__name__
+
+    def __get__(self, _: object, cls: type) -> _ClassMethod:
+        is_inherited = issubclass(cls, self.__self__)  # another class may keep it as an attribute
+        return _ClassMethod(self._original, cls) if is_inherited else self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        answer = self._original(self.__self__, *args, **kwargs)
         return answer if is_compiling() else _agreed(answer, sys._getframe().f_back)
 
-    set_method(cls, name, classmethod(read))
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.__self__, self.__name__)
 
 
 def _agreed(answer: Any, caller: FrameType | None) -> Any:

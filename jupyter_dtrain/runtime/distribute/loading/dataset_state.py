@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import dis
 import functools
 import gc
@@ -21,7 +22,8 @@ from . import streams
 
 _FEW = 32  # the items of a longer container are looked at last, and only in a thorough snapshot
 # The limits of a quick snapshot and of a thorough one: objects looked at, and bytes copied.
-_QUICK, _THOROUGH = (400, 2**14), (4000, 2**24)
+_QUICK, _THOROUGH = (400.0, 2**14), (4000.0, 2**23)
+_SCALAR_COST = 0.05  # what looking at a number or a string costs, in objects
 _WRAPPERS = (MethodType, staticmethod, classmethod, functools.partial)  # `__dict__` lacks what they hold
 _MISSING = object()
 
@@ -38,23 +40,27 @@ class Snapshot:
         self.has_iterator = False  # whose position can be neither read nor put back
         self._copies: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[Any, Any]] = []
+        self._globals: list[tuple[dict[str, Any], str, Any]] = []
         most, self._room = _THOROUGH if is_thorough else _QUICK
         seen: dict[int, Any] = {}
         first, last = deque[Any]([(roots, True)]), deque[Any]()
-        while first or (last and is_thorough):
+        while (first or (last and is_thorough)) and most > 0:
             values, is_watched = (first or last).popleft()
-            for value in itertools.islice(values, most):
+            for value in list(itertools.islice(values, int(most) + 1)):
+                most -= _SCALAR_COST
                 if type(value) not in SCALARS and id(value) not in seen:
                     seen[id(value)] = value
-                    if len(seen) > most:
-                        return
-                    parts, are_watched = _visitor(type(value))(self, value, is_watched)
-                    is_near = type(parts) is _Attributes or len(parts) <= _FEW
-                    (first if is_near else last).append((parts, are_watched))
+                    most -= 1
+                    with suppress(Exception):  # any object may be here, and none may fail the job
+                        parts, are_watched = _visitor(type(value))(self, value, is_watched)
+                        is_near = type(parts) is _Attributes or len(parts) <= _FEW
+                        (first if is_near else last).append((parts, are_watched))
 
     def has_changed(self) -> bool:
-        return any(itertools.starmap(_differs, self._copies)) or any(
-            array.tobytes() != copy.tobytes() for array, copy in self._arrays
+        return (
+            any(itertools.starmap(_differs, self._copies))
+            or any(array.tobytes() != copy.tobytes() for array, copy in self._arrays)
+            or any(scope.get(name, _MISSING) is not value for scope, name, value in self._globals)
         )
 
     def restore(self) -> None:
@@ -64,6 +70,8 @@ class Snapshot:
         for array, copy in self._arrays:
             if array.tobytes() != copy.tobytes():
                 array[...] = copy
+        for scope, name, value in self._globals:
+            scope.pop(name, None) if value is _MISSING else scope.update({name: value})
 
     def _has_room(self, size: int) -> bool:
         fits = size <= self._room // 2  # so that one large value leaves room for the small ones
@@ -81,10 +89,11 @@ class Snapshot:
         return dict.values(container) if isinstance(container, dict) else container, is_watched
 
     def _array(self, array: Any, is_watched: bool) -> tuple[Any, bool]:
-        with suppress(RuntimeError, TypeError):  # NumPy has no view of this tensor
-            if is_watched and self._has_room(getattr(array, "nbytes", 0)):
-                array = array.detach().numpy() if hasattr(array, "detach") else array
-                self._arrays.append((array, array.copy()))
+        is_tensor = hasattr(array, "detach")
+        size = array.numel() * array.element_size() if is_tensor else array.nbytes
+        if is_watched and not _is_shared(array) and self._has_room(size):
+            array = array.detach().numpy() if is_tensor else array
+            self._arrays.append((array, array.copy()))
         return (), False
 
     def _function(self, function: FunctionType, _: bool) -> tuple[Any, bool]:
@@ -92,10 +101,10 @@ class Snapshot:
         parts = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
         if not is_users_scope(scope):
             return parts, False
-        if names := _global_names(function.__code__):
-            if not any(holder is scope for holder, _ in self._copies):
-                self._watch(scope)
-            parts += map(scope.get, names)
+        for name, is_assigned in _global_names(function.__code__):
+            parts.append(scope.get(name))
+            if is_assigned:  # other globals may be set meanwhile by a thread or a signal handler
+                self._globals.append((scope, name, scope.get(name, _MISSING)))
         return _Attributes(parts), True
 
     def _class(self, cls: type, _: bool) -> tuple[Any, bool]:
@@ -127,8 +136,8 @@ class Snapshot:
         if is_users(type(value)) and not isinstance(value, tuple):
             self.users_objects.add(id(value))
         self._watch(attributes := own_attributes(value))
-        items = [self._container(value, True)[0]] if isinstance(value, (dict, list)) else []
-        return _Attributes([type(value), *attributes.values(), *items]), True
+        items = self._container(value, True)[0] if isinstance(value, (dict, list, tuple)) else ()
+        return _Attributes([type(value), *attributes.values(), *itertools.islice(items, _FEW)]), True
 
     def _other(self, value: Any, _: bool) -> tuple[Any, bool]:
         parts = own_attributes(value).values() if type(value) not in _WRAPPERS else ()
@@ -170,10 +179,22 @@ def _class_generators(cls: type) -> list[Any]:
 
 
 @functools.lru_cache(1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+def _global_names(code: CodeType) -> tuple[tuple[str, bool], ...]:
+    """Returns each global that the code uses, and whether that use assigns to it."""
+    uses = (each for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
+    own = [(each.argval, each.opname != "LOAD_GLOBAL") for each in uses]
     inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each)]
     return tuple(dict.fromkeys(own + inner))
+
+
+def _is_shared(array: Any) -> bool:
+    """Tells whether another process may write to an array, or it is on a GPU. Such memory is not put back."""
+    if hasattr(array, "is_shared"):
+        return bool(array.is_shared())
+    if isinstance(array, ctypes.Array) or is_kind(type(array), {"numpy.memmap"}):
+        return True
+    base = array.obj if isinstance(array, memoryview) else getattr(array, "base", None)
+    return base is not None and _is_shared(base)
 
 
 def _contents(holder: Any) -> Any:

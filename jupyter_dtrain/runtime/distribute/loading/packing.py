@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import copyreg
 import io
+import os
 import pickle
 import traceback
 from collections.abc import Set
 from typing import Any, NamedTuple
 
 import torch
+
+_OUR_FOLDER = os.path.dirname(__file__)
 
 
 def pack(value: Any, held: Set[int] | None = None) -> bytes:
@@ -60,13 +63,9 @@ def _reduce_tensor(tensor: Any) -> Any:
 
 
 def _tensor(elements: bytearray, dtype: Any, shape: tuple[int, ...], order: Any, device: str) -> Any:
-    tensor = torch.empty(shape, dtype=dtype, device=device)  # owns its memory, so the code can resize it
+    tensor = torch.empty(shape, dtype=dtype, device=device)  # aligned as torch's own, so it rounds alike
     tensor.view(-1).copy_(torch.frombuffer(elements, dtype=dtype))
     return tensor.permute(order) if order else tensor
-
-
-class OnAnotherRank(Exception):
-    """Shows where another rank raised an exception, as the cause of this rank's copy."""
 
 
 class Failure(NamedTuple):
@@ -78,12 +77,17 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: Exception) -> Failure:
         forms = (error, _WithoutInit(error, vars(error)), _WithoutInit(error, {}), RuntimeError(repr(error)))
-        text = "".join(traceback.format_exception(type(error), error, error.__traceback__))
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OUR_FOLDER)]
+        text = "Raised on another rank:\n" + "".join(report.format()).rstrip()
         return cls(next(filter(can_unpack, map(pack, forms))), text)
 
     def error(self) -> Exception:
         error: Exception = pickle.loads(self.content)
-        error.__cause__ = OnAnotherRank("\n" + self.text.rstrip())
+        if hasattr(error, "add_note"):  # from Python 3.11; a note is shown last, where users look
+            error.add_note(self.text)
+        else:
+            error.__cause__ = RuntimeError(self.text)
         return error
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import pickle
 import weakref
+from collections.abc import Iterable
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -18,21 +19,73 @@ from ..group import world
 from . import packing, streams
 from .dataset_state import Snapshot
 
-# The batches at which a dataset that each rank loads alone is tried again; later, at multiples of the last.
-_TRIALS = (0, 1, 4, 16, 64, 256)
+_BETWEEN_TRIALS = 256  # the batches after which sharing is tried again
+_RETRIALS = (1, 4, 16, 64)  # further trials, for a dataset that changes only at first, as by opening a file
 _MOST_GENERATORS = 64  # a dataset with more has one for each sample, and forking them all would be slow
 _EXCHANGE_SECONDS, _BYTES_A_SECOND = 0.001, 5e8  # estimates, since a measured time would include waiting
 
 
 class _Share(NamedTuple):
-    """Holds what one rank has loaded of a batch."""
+    """Holds one rank's rows of a batch, with what it took to load them."""
 
     samples: list[Any]
-    failure: packing.Failure | None
+    error: Exception | packing.Failure | None  # a Failure if it comes from another rank
     draws: dict[int, bytes]  # the new state of each generator that was used, by its place
     generator_count: int
     seconds: float
     overhead: float  # the seconds that the batch before cost, beyond loading and exchanging
+
+
+class _Batch:
+    """Loads shares of one batch, each from generator states of its own, whichever rank loads it."""
+
+    def __init__(self, dataset: Any, indices: Any, held: list[Any]) -> None:
+        self._dataset, self._indices = dataset, indices
+        self.generators = streams.global_generators()
+        known = set(map(id, self.generators))
+        self.generators += {id(each): each for each in held if id(each) not in known}.values()
+        self._before = self._present = list(map(streams.read, self.generators))
+
+    def load_share(self, rank: int, overhead: float = 0.0) -> _Share:
+        count, size = len(self._indices), world().size
+        part = self._indices[count * rank // size : count * (rank + 1) // size]
+        self.set_states([])
+        if rank:  # with the indices in the key, a sequence of seeds can't fall into a cycle
+            key = rank, [index for index in self._indices if type(index) is int]
+            for generator, before in zip(self.generators, self._before):
+                streams.fork(generator, before, key)
+        start = list(map(streams.read, self.generators)) if rank else self._before
+        samples, error, started = [], None, perf_counter()
+        try:
+            samples = _fetch(self._dataset, part) if len(part) else []
+        except Exception as raised:
+            error = raised
+        seconds = perf_counter() - started
+        self._present = list(map(streams.read, self.generators))
+        draws = {place: each for place, each in enumerate(self._present) if each != start[place]}
+        return _Share(samples, error, draws, len(self.generators), seconds, overhead)
+
+    def join(self, shares: Iterable[_Share]) -> list[Any]:
+        """Returns the samples of all shares, or raises the first error."""
+        done = []
+        for share in shares:
+            done.append(share)
+            if share.error is not None:
+                break
+        self.set_states(done)
+        if (error := done[-1].error) is not None:
+            raise error.error() if isinstance(error, packing.Failure) else error
+        return [sample for share in done for sample in share.samples]
+
+    def set_states(self, shares: list[_Share]) -> None:
+        """Leaves each generator as the last share that used it did, or else as it was before the batch."""
+        states = dict(enumerate(self._before))
+        for share in shares:
+            states.update(share.draws)
+        for place, generator in enumerate(self.generators):
+            if states[place] != self._present[place]:
+                streams.write(generator, states[place])
+        self._present = list(states.values())
 
 
 class _Sharing:
@@ -40,76 +93,61 @@ class _Sharing:
 
     def __init__(self) -> None:
         self._batches = 0
-        self._is_on = self._is_random = False
+        self._is_on = self._is_possible = self._is_random = False
         self._gain = self._overhead = 0.0
         self._generators: list[Any] = []  # those that only the thorough snapshot may find
 
     def load(self, dataset: Any, indices: Any) -> list[Any] | None:
-        is_due = self._batches in _TRIALS or self._batches % _TRIALS[-1] == 0
+        is_retrial = self._batches in _RETRIALS and not self._is_possible
+        is_due = is_retrial or self._batches % _BETWEEN_TRIALS == 0
         self._batches += 1
-        if not (self._is_on or is_due):
-            return None
-        started, is_trial, self._is_on = perf_counter(), not self._is_on, False
-        snapshot = Snapshot(dataset, is_thorough=is_trial)
-        self._generators = snapshot.generators if is_trial else self._generators
-        held = {id(each): each for each in (*self._generators, *snapshot.generators)}
-        generators = streams.global_generators()
-        generators += [each for each in held.values() if all(each is not it for it in generators)]
-        before = list(map(streams.read, generators))
+        if self._is_on or is_due:
+            return self._load_together(dataset, indices)
+        if self._is_random:  # draws as if shared, or else a timing would decide the results
+            held = [*self._generators, *Snapshot(dataset, is_thorough=False).generators]
+            batch = _Batch(dataset, indices, held)
+            return batch.join(map(batch.load_share, range(world().size)))
+        return None
 
-        content, error = b"", None
-        if not snapshot.has_iterator and len(generators) <= _MOST_GENERATORS:
-            own, error = self._load_share(dataset, indices, generators, before)
-            content = b"" if snapshot.has_changed() else packing.pack(own, snapshot.users_objects)
-            content = b"" if is_trial and not packing.can_unpack(content) else content
+    def _load_together(self, dataset: Any, indices: Any) -> list[Any] | None:
+        started, is_trial = perf_counter(), not self._is_on
+        snapshot = Snapshot(dataset, is_thorough=is_trial)
+        if is_trial:
+            self._generators = snapshot.generators
+        batch, content = _Batch(dataset, indices, [*self._generators, *snapshot.generators]), b""
+        if not snapshot.has_iterator and len(batch.generators) <= _MOST_GENERATORS:
+            with state.local_work():
+                own = batch.load_share(world().rank, self._overhead)
+                content = b"" if snapshot.has_changed() else _pack(own, snapshot, is_trial)
         sent = perf_counter()
         contents = world().exchange_bytes("loads a batch", content)
         started += perf_counter() - sent
 
         shares: list[_Share] = []
         if all(contents):
-            shares = [own if rank == world().rank else pickle.loads(it) for rank, it in enumerate(contents)]
-        if {share.generator_count for share in shares} != {len(generators)}:
-            snapshot.restore()
-            _set_states(generators, before, [])
-            return None
-        failed = next((rank for rank, share in enumerate(shares) if share.failure), len(shares))
-        _set_states(generators, before, shares[: failed + 1])
-        self._decide(shares, sum(map(len, contents)), is_trial)
-        self._overhead = 0.0 if is_trial else perf_counter() - started - own.seconds
-        for share in shares[failed : failed + 1]:
-            raise error if share is own else share.failure.error()  # type: ignore[misc, union-attr]
-        return [sample for share in shares for sample in share.samples]
-
-    def _load_share(
-        self, dataset: Any, indices: Any, generators: list[Any], before: list[bytes]
-    ) -> tuple[_Share, Exception | None]:
-        rank, size = world().rank, world().size
-        part = indices[len(indices) * rank // size : len(indices) * (rank + 1) // size]
-        if rank:  # with the indices in the key, a sequence of seeds can't fall into a cycle
-            key = rank, [index for index in indices if type(index) is int]
-            for generator, present in zip(generators, before):
-                streams.fork(generator, present, key)
-            before = list(map(streams.read, generators))
-        samples, error, started = [], None, perf_counter()
-        try:
             with state.local_work():
-                samples = _fetch(dataset, part) if len(part) else []
-        except Exception as raised:
-            error = raised
-        seconds = perf_counter() - started
-        after = enumerate(map(streams.read, generators))
-        draws = {place: present for place, present in after if present != before[place]}
-        failure = None if error is None else packing.Failure.of(error)
-        return _Share(samples, failure, draws, len(generators), seconds, self._overhead), error
-
-    def _decide(self, shares: list[_Share], size: int, is_trial: bool) -> None:
+                shares = [own if n == world().rank else pickle.loads(it) for n, it in enumerate(contents)]
+        self._is_possible = {share.generator_count for share in shares} == {len(batch.generators)}
+        if not self._is_possible:
+            self._is_on = self._is_random = False
+            snapshot.restore()
+            batch.set_states([])
+            return None
         saved = sum(share.seconds for share in shares) - max(share.seconds for share in shares)
-        gain = saved - min(share.overhead for share in shares) - _EXCHANGE_SECONDS - size / _BYTES_A_SECOND
+        exchange = _EXCHANGE_SECONDS + sum(map(len, contents)) / _BYTES_A_SECOND
+        gain = saved - exchange - min(share.overhead for share in shares)
         self._gain = gain if is_trial else 0.75 * self._gain + 0.25 * gain
-        # Sharing changes the draws, so for random samples a timing must not decide: a rerun would differ.
+        self._is_on = self._gain > 0
         self._is_random |= any(share.draws for share in shares)
-        self._is_on = self._is_random or self._gain > 0
+        self._overhead = 0.0 if is_trial else perf_counter() - started - own.seconds
+        return batch.join(shares)
+
+
+def _pack(share: _Share, snapshot: Snapshot, is_trial: bool) -> bytes:
+    if isinstance(share.error, Exception):
+        share = share._replace(error=packing.Failure.of(share.error))
+    content = packing.pack(share, snapshot.users_objects)
+    return b"" if is_trial and not packing.can_unpack(content) else content
 
 
 _sharings: dict[int, _Sharing] = {}  # by the dataset's id, since a dataset may be unhashable
@@ -142,13 +180,3 @@ def _has_separate_rows(dataset: Any) -> bool:
 def _fetch(dataset: Any, indices: Any) -> list[Any]:
     fetch_all = getattr(dataset, "__getitems__", None)
     return fetch_all(indices) if fetch_all else [dataset[index] for index in indices]
-
-
-def _set_states(generators: list[Any], before: list[bytes], shares: list[_Share]) -> None:
-    """Leaves each generator as the last share that used it did, or else as it was before the batch."""
-    states = dict(enumerate(before))
-    for share in shares:
-        states.update(share.draws)
-    for place, generator in enumerate(generators):
-        if states[place]:
-            streams.write(generator, states[place])

@@ -23,9 +23,9 @@ def is_generator(cls: type) -> bool:
 
 def global_generators() -> list[Any]:
     """Returns the global generators. One that is not in use yet is None, so that each keeps its place."""
-    numpy = sys.modules.get("numpy.random")
+    numpy = sys.modules.get("numpy")  # its `random` is imported at first use, which may be within a share
     cuda = torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
-    return [vars(random)["_inst"], torch.default_generator, numpy and numpy.mtrand._rand, cuda]
+    return [vars(random)["_inst"], torch.default_generator, numpy and numpy.random.mtrand._rand, cuda]
 
 
 def read(generator: Any) -> bytes:
