@@ -111,8 +111,8 @@ class _Sharing:
 
     def _load_together(self, dataset: Any, indices: Any) -> list[Any] | None:
         started, is_trial = perf_counter(), not self._is_on
-        snapshot = Snapshot(dataset, is_thorough=is_trial)
-        if is_trial:
+        snapshot = Snapshot(dataset, is_thorough=not self._is_possible)
+        if not self._is_possible:
             self._generators = snapshot.generators
         batch, content = _Batch(dataset, indices, [*self._generators, *snapshot.generators]), b""
         if not snapshot.has_iterator and len(batch.generators) <= _MOST_GENERATORS:
