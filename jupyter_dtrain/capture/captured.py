@@ -30,7 +30,7 @@ from .files.selection import looks_like_credentials
 from .findings import PassedVariable
 from .kernel import per_process_state
 from .kernel.settings import GENERATORS, KernelSettings, Setting
-from .libraries.calls import LibraryCall, library_calls
+from .libraries.calls import LibraryCall, has_library, library_calls
 from .libraries.earlier_cells import set_up_in_kernel
 from .programs import Options, Program
 from .rank_signs import rank_signs
@@ -149,6 +149,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             "outputs_in_argv": output_paths.given_in(process["argv"]),
             "cwd": in_bundle(files.cwd),
             "path": list(map(in_bundle, path)),
+            "commands_train": has_library(collector.packages_of_commands),
             "preload": _preloads(entry),
             "modules": list(collector.loaded),
             "submodules": _submodules(collector, references) if collector.live else [],

@@ -79,17 +79,27 @@ loss = torch.ones(1, requires_grad=True) * 2
     assert "autograd graph" in job.warnings[0]
 
     notebook.run(
-        "net = torch.nn.Linear(1, 1)\nrows = DataLoader(range(4))\nsgd = torch.optim.SGD(net.parameters())",
+        "net = torch.nn.Linear(1, 1)\nrows = DataLoader(range(4))\nsgd = torch.optim.SGD(net.parameters())"
+        "\nschedule = torch.optim.lr_scheduler.StepLR(sgd, 1)",
         "accelerator = accelerate.Accelerator()\nnet, sgd, rows = accelerator.prepare(net, sgd, rows)",
         "steps = 3 * len(rows)\nprint(steps)\nother = 5\narguments.max_steps = steps",
     )
-    assert listed(refusal(notebook, "net, sgd, rows, steps, other")) == [
-        ["cell 2, line 2", "cell 2, line 3", "cell 3, line 1", "cell 3, line 2", "cell 4, line 1"],
+    assert listed(refusal(notebook, "net, sgd, rows, steps, other, schedule")) == [
+        [
+            "cell 2, line 2",
+            "cell 2, line 3",
+            "cell 2, line 4",
+            "cell 3, line 1",
+            "cell 3, line 2",
+            "cell 4, line 1",
+        ],
         ["cell 4, line 2", "cell 4, line 4"],
     ]
     notebook.run("arguments.max_steps = 4\ntrainer.add_callback(transformers.PrinterCallback)")
     moved, _ = listed(refusal(notebook, "trainer.train()"))
-    assert {"cell 1, line 5", "cell 1, line 6", "cell 5, line 1", "cell 5, line 2"} < {*moved}
+    assert {"cell 1, line 5", "cell 1, line 6", "cell 4, line 4", "cell 5, line 1", "cell 5, line 2"} < {
+        *moved
+    }
 
 
 @pytest.mark.slow

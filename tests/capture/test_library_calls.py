@@ -84,6 +84,8 @@ def test_arguments_are_followed_through_values_and_functions(notebook):
         "same = options\nsame.update(devices=2)\nL.Trainer(**options)",
         "if input():\n    n = 2\nL.Trainer(devices=n)",
         "if input():\n    L.Trainer(accelerator='gpu')",
+        "try:\n    L.Trainer(accelerator='gpu')\nexcept Exception:\n    L.Trainer()",
+        "exec(input())\nL.Trainer(devices=n)",
         "def unused():\n    L.Trainer(devices=3)",
         "def maybe():\n    if input():\n        return\n    L.Trainer(devices=3)\nmaybe()",
         "tester = L.Trainer(devices=1, num_nodes=1)\ntester.test(0)",

@@ -71,10 +71,17 @@ def library_of(dotted: str) -> str | None:
     return next((library for library, names in _CONSTRUCTORS.items() if names.fullmatch(dotted)), None)
 
 
+def has_library(packages: Iterable[str]) -> bool:
+    return any(map(_PACKAGE.fullmatch, packages))
+
+
 def library_calls(entry: EntryPoint, swept: Container[str]) -> list[LibraryCall]:
-    if not any(map(_PACKAGE.fullmatch, entry.collector.modules.packages)):
-        return []
-    return _Reader(entry, swept).read()
+    return _Reader(entry, swept).read() if has_library(entry.collector.modules.packages) else []
+
+
+def _forget_data(module: _Scope) -> None:
+    code = (_Imported, _Function)
+    module.names.update({name: _UNKNOWN for name, value in module.names.items() if type(value) not in code})
 
 
 class _Reader:
@@ -124,7 +131,9 @@ class _Reader:
             case ast.With(body=body) | ast.For(body=body) | ast.Try(body=body):
                 is_loop = isinstance(statement, ast.For)
                 self._forget([statement] if is_loop else getattr(statement, "items", []), scope)
-                result = self._run(body, scope)
+                count, result = len(self._found), self._run(body, scope)
+                if getattr(statement, "handlers", None):  # the code may be ready for the call to fail
+                    del self._found[count:]
                 self._forget([statement], scope)
                 return None if result is None else _UNKNOWN
             case _:
@@ -158,7 +167,11 @@ class _Reader:
 
     def _note_change(self, name: str | None, scope: _Scope) -> None:
         value = scope.names.get(name or "")
-        if type(value) not in (*_PLAIN, _Imported, _Function, LibraryCall, ModuleType):
+        if type(value) is _Imported:
+            modules = (each for key, each in self._modules.items() if f"{key}.".startswith(f"{value.name}."))
+            for module in modules:
+                _forget_data(module)
+        elif type(value) not in (*_PLAIN, _Function, LibraryCall, ModuleType):
             self._changed[id(value)] = value
 
     def _value(self, node: ast.expr | None, scope: _Scope) -> Any:
@@ -166,7 +179,9 @@ class _Reader:
             case ast.Constant(value):
                 return value
             case ast.Name(name) if name not in self._swept and name not in self._globals:
-                return self._known(scope.names.get(name, _Imported(name)))
+                found = self._known(scope.names.get(name, _Imported(name)))
+                may_be_set_unseen = self._collector.looks_up_names and name != "__name__"  # as by `exec`
+                return _UNKNOWN if may_be_set_unseen and type(found) in _PLAIN else found
             case ast.UnaryOp(ast.USub(), ast.Constant(int(number))):
                 return -number
             case ast.List(items) | ast.Tuple(items) if not any(type(it) is ast.Starred for it in items):
@@ -217,8 +232,7 @@ class _Reader:
             )
             self._run(source.parse(file.read_bytes()).body, scope)
             if self._collector.live:  # the kernel may have changed the module's settings
-                code = (_Imported, _Function)
-                scope.names.update({key: _UNKNOWN for key, it in scope.names.items() if type(it) not in code})
+                _forget_data(scope)
         return self._modules.get(name)
 
     def _attribute(self, owner: Any, name: str) -> Any:

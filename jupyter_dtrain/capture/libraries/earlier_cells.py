@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from types import FunctionType
@@ -13,7 +13,7 @@ from typing import Any
 from ...runtime.graph import source
 from ...runtime.graph.introspection import is_kind, kinds_of
 from ...runtime.graph.value_paths import chain_to
-from ..code.ast_helpers import called_name, dotted_name, magics_in, names_in, stored_names
+from ..code.ast_helpers import called_name, dotted_callee, magics_in, names_in, stored_names
 from ..code.history import History
 from ..code.statements import mutations_in
 from ..kernel.per_process_state import CHOOSES_DEVICE, PREPARED, PerProcessValue
@@ -23,7 +23,6 @@ from .calls import library_of
 _LINKS_BACK = {"LightningModule", "LightningDataModule"}
 _LINKS = ("._trainer", ".trainer", "._fabric", "._fabric_optimizers")
 _DOES_WORK = re.compile("train|fit|test|validate|push_to_hub|backward|step|print")
-_PREPARES = re.compile(r"(prepare|setup)(_\w+)?")
 _MOST_SHOWN = 70  # characters of a line
 
 
@@ -34,9 +33,18 @@ class _Line:
     cell: int
     offset: int  # the number of lines above the code in its cell
     node: ast.stmt
-    reads: set[str]
+    origins: dict[str, _Line]  # the line that last bound each name that this one reads
     binds: set[str]
-    changes: set[str]
+    changes: set[str]  # the variables whose objects it may change in place
+
+    @property
+    def calls(self) -> list[ast.Call]:
+        return [node for node in ast.walk(self.node) if isinstance(node, ast.Call)]
+
+    @property
+    def does_work(self) -> bool:
+        """Tells whether the line trains or tests, which the job must not repeat."""
+        return any(_DOES_WORK.fullmatch(called_name(call)) for call in self.calls)
 
     def __str__(self) -> str:
         first, last = self.node.lineno + self.offset, (self.node.end_lineno or 0) + self.offset
@@ -65,7 +73,7 @@ def set_up_in_kernel(
     is_from_job = not all(any(name in line.binds for line in lines) for name in held)
     if is_from_job:
         lines = _lines(history, namespace, in_jobs=True)
-    moved, left = _to_move(lines, held.keys(), values, history, namespace)
+    moved, left = _to_move(lines, set(_sources(lines, held, history, namespace)), values, namespace)
     details = ["", *map(str, moved)] if moved else []
     if moved and is_from_job:
         details += ["Copy the lines of an earlier job, rather than move them."]
@@ -111,7 +119,8 @@ def _on_cpu(value: Any) -> bool:
 
 def _lines(history: History, namespace: Mapping[str, Any], in_jobs: bool) -> list[_Line]:
     """Returns the statements of the cells in the order that they ran, and of submitted ones if `in_jobs`."""
-    lines = []
+    lines: list[_Line] = []
+    bound: dict[str, _Line] = {}
     for index, (written, cell) in enumerate(history.texts.items(), 1):
         bodies = [body for name, _, body in magics_in(source.parse(written)) if name == "dtrain" and body]
         text = bodies[0] if bodies and in_jobs and index < len(history.texts) else written
@@ -119,10 +128,18 @@ def _lines(history: History, namespace: Mapping[str, Any], in_jobs: bool) -> lis
         for node in tree.body:
             if not isinstance(node, (*source.SCOPES, ast.Import, ast.ImportFrom)):
                 changes = {change.holder for change in mutations_in(node, {}) if change.holder}
-                binds = set(stored_names(source.nodes_in_scope(ast.Module([node], []))))
+                binds = _bound_by(node)
                 reads = _with_globals(names_in([node]), namespace)
-                lines.append(_Line(cell, offset, node, reads, binds, changes))
+                origins = {name: bound[name] for name in reads if name in bound}
+                lines.append(_Line(cell, offset, node, origins, binds, changes))
+                bound |= dict.fromkeys(binds, lines[-1])
     return lines
+
+
+def _bound_by(statement: ast.stmt) -> set[str]:
+    nodes = list(source.nodes_in_scope(statement))
+    targets = (each.target for each in nodes if isinstance(each, ast.comprehension))
+    return set(stored_names(nodes)).difference(*(stored_names(ast.walk(each)) for each in targets))
 
 
 def _with_globals(names: set[str], namespace: Mapping[str, Any]) -> set[str]:
@@ -136,73 +153,49 @@ def _with_globals(names: set[str], namespace: Mapping[str, Any]) -> set[str]:
 
 
 def _to_move(
-    lines: Sequence[_Line],
-    held: Iterable[str],
-    values: Mapping[str, Any],
-    history: History,
-    namespace: Mapping[str, Any],
+    lines: Sequence[_Line], sources: set[_Line], wanted: Iterable[str], namespace: Mapping[str, Any]
 ) -> tuple[list[_Line], list[_Line]]:
-    """Returns the lines that the job needs, and the others that could no longer run without them."""
+    """Returns the lines that lead from `sources` to the `wanted` names, and the others that rely on them."""
     last = {name: line for line in lines for name in line.binds}
-    made = {last[name] for name in last if name in held or _is_set_up(namespace.get(name))}
-
-    # Forwards: the lines that set a library up, or use what such a line has made.
-    origins: dict[_Line, dict[str, _Line]] = {}  # for each line, the line that bound each name it reads
-    bound: dict[str, _Line] = {}
-    dependent: set[_Line] = set()
-    for line in lines:
-        origins[line] = {name: bound[name] for name in line.reads if name in bound}
-        if (
-            line in made
-            or not dependent.isdisjoint(origins[line].values())
-            or _constructs(line, history, namespace)
-        ):
-            dependent.add(line)
-        bound |= dict.fromkeys(line.binds, line)
-
-    # Backwards: of those, the ones that lead to the job's values, or change one of the objects on the way.
+    needed = {(name, last[name]) for name in wanted if name in last}
     moved: set[_Line] = set()
-    needed = {(name, last[name]) for name in values if name in last}
-    remade: set[_Line] = set()
     count = None
     while count != (count := len(moved)):
-        for line in reversed(lines):
-            makes = any((name, line) in needed for name in line.binds)
-            changed = {
-                each
-                for name, each in origins[line].items()
-                if name in line.changes and (name, each) in needed
-            }
-            is_setting = bool(changed) and not _does_work(line)
-            if (makes and line in dependent | remade) or (
-                is_setting and (line in dependent or changed & remade)
-            ):
+        dependent = _with_users(sources, lines)
+        for line in (line for line in reversed(lines) if line in dependent):
+            changed = {(name, line.origins.get(name)) for name in line.changes if not line.does_work}
+            if needed & {*changed, *((name, line) for name in line.binds)}:
                 moved.add(line)
-                needed |= origins[line].items()
+                needed |= line.origins.items()
                 # After `x = prepare(x)`, the kernel no longer has the first `x`, so the job must make it too.
-                replaced = (
-                    name for name in line.binds & origins[line].keys() if _is_replaced(name, line, namespace)
-                )
-                remade |= {origins[line][name] for name in replaced}
-    gone = set(moved)
+                rebound = line.binds & line.origins.keys()
+                sources = sources | {
+                    line.origins[name] for name in rebound if not _is_model(namespace.get(name))
+                }
+    left = _with_users(moved, lines) - moved
+    return [line for line in lines if line in moved], [line for line in lines if line in left]
+
+
+def _with_users(first: set[_Line], lines: Iterable[_Line]) -> set[_Line]:
+    """Returns the `first` lines, with those that read what they make, however indirectly."""
+    found = set(first)
     for line in lines:
-        if line in dependent and any(it in gone and it in dependent for it in origins[line].values()):
-            gone.add(line)
-    return [line for line in lines if line in moved], [line for line in lines if line in gone - moved]
+        if not found.isdisjoint(line.origins.values()):
+            found.add(line)
+    return found
 
 
-def _constructs(line: _Line, history: History, namespace: Mapping[str, Any]) -> bool:
-    names = (dotted_name(node.func) or "" for node in ast.walk(line.node) if isinstance(node, ast.Call))
-    return any(library_of(history.resolve(name, namespace) or "") for name in names)
+def _sources(
+    lines: Sequence[_Line], held: Container[str], history: History, namespace: Mapping[str, Any]
+) -> Iterator[_Line]:
+    """Yields the lines that set a library up, as their calls or the variables' present values show."""
+    last = {name: line for line in lines for name in line.binds}
+    yield from (line for name, line in last.items() if name in held or _is_set_up(namespace.get(name)))
+    for line in lines:
+        if any(library_of(history.resolve(dotted_callee(call), namespace) or "") for call in line.calls):
+            yield line
 
 
-def _does_work(line: _Line) -> bool:
-    calls = (node for node in ast.walk(line.node) if isinstance(node, ast.Call))
-    return any(_DOES_WORK.fullmatch(called_name(call)) for call in calls)
-
-
-def _is_replaced(name: str, line: _Line, namespace: Mapping[str, Any]) -> bool:
-    """Tells whether the line gave the name another object. Accelerate gives one process its model back."""
-    calls = (node for node in ast.walk(line.node) if isinstance(node, ast.Call))
-    is_module = is_kind(type(namespace.get(name)), {"torch.Module"}) and not _is_set_up(namespace.get(name))
-    return not (is_module and any(_PREPARES.fullmatch(called_name(call)) for call in calls))
+def _is_model(value: object) -> bool:
+    """Tells whether the value is a bare model, which `to` and Accelerate in one process return as it is."""
+    return is_kind(type(value), {"torch.Module"}) and not _is_set_up(value)

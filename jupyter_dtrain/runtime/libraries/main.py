@@ -18,9 +18,11 @@ _ADAPTERS: tuple[tuple[str, str], ...] = (
     ("transformers.training_args", "worlds.huggingface.adapt_arguments"),
     ("transformers.trainer", "worlds.huggingface.adapt_trainer"),
     ("lightning.pytorch.trainer.trainer", "worlds.lightning.adapt_trainer"),
+    ("lightning.pytorch.trainer.call", "worlds.lightning.adapt_setup"),
     ("lightning.pytorch.core.module", "worlds.lightning.adapt_module"),
     ("lightning.fabric.fabric", "worlds.lightning.adapt_fabric"),
     ("pytorch_lightning.trainer.trainer", "worlds.lightning.adapt_trainer"),
+    ("pytorch_lightning.trainer.call", "worlds.lightning.adapt_setup"),
     ("pytorch_lightning.core.module", "worlds.lightning.adapt_module"),
     ("lightning_fabric.fabric", "worlds.lightning.adapt_fabric"),
     # Curves
@@ -44,7 +46,7 @@ _ADAPTERS: tuple[tuple[str, str], ...] = (
 
 
 def start() -> None:
-    """Runs in each rank, and in each Python that a rank starts if the code spawns its own ranks."""
+    """Runs in each rank, and in each Python that trains for it: a spawned rank, or a command's script."""
     for library, adapter in _ADAPTERS:
         when_imported(library, functools.partial(_adapt, adapter))
 

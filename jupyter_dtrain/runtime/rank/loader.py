@@ -26,6 +26,7 @@ from ..graph.reduction import Receiver, gc_paused
 from ..protocol import output_paths
 from ..protocol.manifest import CALL, ENTROPY, RETURNED, VALUES, SweepValues, read_manifest
 from ..system.import_hooks import import_if_possible, when_imported
+from . import child_startup
 from .ipython_stub import display, install_notebook_builtins
 from .multiprocessing_support import share_definitions
 
@@ -52,6 +53,8 @@ class Loader:
         if self._program["kind"] in ("cell", "call"):
             self._shell = install_notebook_builtins(self._bundle)
             share_definitions(self._bundle)
+        if self._manifest["commands_train"]:
+            child_startup.enable()
         library_settings.restore(self._manifest["early_settings"])
         _preload(self._manifest["preload"])
         self._main = sys.modules["__main__"] = ModuleType("__main__")

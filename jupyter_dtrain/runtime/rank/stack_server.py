@@ -16,11 +16,11 @@ import queue
 import signal
 import socket
 import sys
-from pathlib import Path
 from types import FrameType
 
 from ..frameworks.process_groups import spawned_group
 from ..protocol.rank_channel import DUMP_SIGNAL, STACKS_FOLDER, beside_channel
+from . import child_startup
 
 
 def start() -> None:
@@ -28,8 +28,7 @@ def start() -> None:
     if "DTRAIN_SPAWNS_RANKS" not in os.environ:
         _start()
         return
-    startup = Path(__file__).parent / "startup"
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(startup), os.environ["PYTHONPATH"]])
+    child_startup.enable()
     start_with_children()
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 SET_UP = """
-import copy, os, torch, lightning
+import copy, os, random, torch, lightning
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
@@ -10,6 +10,8 @@ class Net(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.line, self.unused = torch.nn.Linear(2, 1), torch.nn.Linear(1, 1)
+    def setup(self, stage):
+        self.draws = self.all_gather(torch.tensor(random.random())).tolist()
     def forward(self, x, labels):
         return {"loss": (self.line(x)[:, 0] - labels).pow(2).mean()}
     def training_step(self, batch):
@@ -84,6 +86,7 @@ def test_each_library_forms_one_world_and_comes_back_for_one_process(notebook, f
     assert notebook.value("[is_trained(net.cpu(), reference) for net in nets]") == [True] * 4
     loss = pytest.approx(notebook.value("reference(**next(iter(whole)))['loss'].item()"), rel=1e-5)
     assert notebook.value("tested[0]['loss'], evaluated, sum(predicted, [])") == (loss, loss, [*range(8)])
+    assert notebook.value("len(nets[0].draws), len(set(nets[0].draws))") == (2, 1)
     wrong, alone = notebook.value("errors")
     assert "`devices=3`" in wrong and "Write `devices=" in wrong and "--framework none" in alone
 
@@ -102,3 +105,25 @@ def test_each_library_forms_one_world_and_comes_back_for_one_process(notebook, f
     notebook.pack("fitter.fit(nets[0], loader)")
     with pytest.raises(Exception, match=r"cell \d+, line 3: fitter = lightning.Trainer"):
         notebook.check()
+
+
+SCRIPT = """
+import os
+from accelerate import PartialState
+variables = {name: os.environ.pop(name) for name in ("LOCAL_RANK", "WORLD_SIZE")}
+try:
+    PartialState()
+except Exception as error:
+    print(error)
+os.environ.update(variables)
+PartialState._reset_state()
+print("Then", PartialState().num_processes)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_a_cell_runs_joins_the_world_or_fails(notebook):
+    notebook.write({"train.py": SCRIPT})
+    notebook.run("%%dtrain submit --procs 2 --accelerator none\nsaid = !python train.py")
+    said = notebook.value("' '.join(said)")
+    assert "has a world of 1 among the job's 2 ranks" in said and "Then 2" in said

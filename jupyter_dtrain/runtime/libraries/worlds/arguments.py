@@ -39,14 +39,17 @@ class _Contradiction(NamedTuple):
 def problems(library: str, arguments: Mapping[str, Any], shape: JobShape) -> list[str]:
     """Returns why the library can't use the job's ranks and GPUs. `arguments` holds those that are known."""
     layout = list(_layout_problems(library, arguments, shape))
-    found = [] if layout or library != LIGHTNING else list(_of_size(arguments, shape))
-    is_alone = is_for_one_process(arguments, shape)
-    found += [*_of_strategy(arguments.get("strategy")), *_of_hardware(library, arguments, shape)]
+    found: list[_Contradiction] = []
+    if library == LIGHTNING:
+        found += [] if layout else _of_size(arguments, shape)
+        found += _of_strategy(arguments.get("strategy"))
+    found += _of_hardware(library, arguments, shape)
     if not found:
         return layout
     written = " and ".join(f"`{each.written}`" for each in found)
     verb, them = ("contradicts", "it") if len(found) == 1 else ("contradict", "them")
     to_write = ", ".join(dict.fromkeys(each.to_write for each in found))
+    is_alone = library == LIGHTNING and is_for_one_process(arguments, shape)
     advice = f"Write `{to_write}`, or leave {them} out." + f" {TO_TRAIN_APART}" * is_alone
     return [*layout, f"{written} {verb} the job, which has {shape}. {advice}"]
 
@@ -60,9 +63,8 @@ def check_world(library: str, size: int, shape: JobShape) -> None:
     """Raises if the library has not joined all the job's ranks."""
     if size != shape.world_size:
         raise DTrainError(
-            f"{library} has a world of {size}, though the job has {shape.world_size} ranks, so they would "
-            "repeat each other's work. Make its objects in the job's own code, and leave RANK, LOCAL_RANK, "
-            f"WORLD_SIZE and the default process group as the job sets them. {TO_TRAIN_APART}"
+            f"{library} has a world of {size} among the job's {shape.world_size} ranks. Set it up in the "
+            f"job, with RANK, LOCAL_RANK and WORLD_SIZE unchanged. {TO_TRAIN_APART}"
         )
 
 

@@ -8,6 +8,7 @@ import weakref
 from importlib import import_module
 from typing import Any
 
+from ...changes import library_settings
 from . import best_checkpoints
 from .arguments import LIGHTNING, Strategy, check, check_world, device_count, is_for_one_process, problems
 from .huggingface import recomputes_activations
@@ -17,8 +18,8 @@ _OF_SHAPE = ("accelerator", "devices", "num_nodes", "strategy")
 _ALLOWS_UNUSED = "ddp_find_unused_parameters_true"  # one process allows unused parameters too
 _EVALUATION_STEPS = ("validation_step", "test_step")
 
-# The trainers that name neither devices nor a strategy, and so were written with one process in mind.
-_at_defaults: weakref.WeakSet[Any] = weakref.WeakSet()
+# The trainers that name no strategy and at most one device, and so were written for one process.
+_written_for_one: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def adapt_trainer(module: Any) -> None:
@@ -37,8 +38,8 @@ def adapt_trainer(module: Any) -> None:
             original_init(trainer, *args, **kwargs)
             return
         original_init(trainer, *args, **_fitted(package, kwargs, given, shape))
-        if given.keys().isdisjoint(("devices", "strategy")):
-            _at_defaults.add(trainer)
+        if "strategy" not in given and device_count(given.get("devices", 1)) == 1:
+            _written_for_one.add(trainer)
 
     @functools.wraps(original_fit)
     def fit(trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,7 +48,7 @@ def adapt_trainer(module: Any) -> None:
             sizes = {"devices": trainer.num_devices, "num_nodes": trainer.num_nodes}
             check(LIGHTNING, sizes, shape)
             check_world(LIGHTNING, trainer.world_size, shape)
-        if trainer in _at_defaults and hasattr(model, "modules") and recomputes_activations(model):
+        if trainer in _written_for_one and hasattr(model, "modules") and recomputes_activations(model):
             getattr(trainer.strategy, "_ddp_kwargs", {}).pop("find_unused_parameters", None)
         result = original_fit(trainer, model, *args, **kwargs)
         if len(shape.procs) > 1:
@@ -61,7 +62,7 @@ def adapt_trainer(module: Any) -> None:
         shares_rows = getattr(connector, "use_distributed_sampler", False)
         writer = import_module(f"{package}.callbacks").BasePredictionWriter
         writes_rows = any(isinstance(each, writer) for each in trainer.callbacks)
-        if not (connector and shares_rows and trainer in _at_defaults) or writes_rows:
+        if not (connector and shares_rows and trainer in _written_for_one) or writes_rows:
             return original_predict(trainer, *args, **kwargs)
         connector.use_distributed_sampler = False
         try:
@@ -72,6 +73,26 @@ def adapt_trainer(module: Any) -> None:
     cls.__init__, cls.fit, cls.predict = initialise, fit, predict
 
 
+def adapt_setup(module: Any) -> None:
+    """Runs `setup` from rank 0's random state, so that an unseeded split is the same on all ranks."""
+    original = module._call_setup_hook
+
+    @functools.wraps(original)
+    def call_setup_hook(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if trainer not in _written_for_one:
+            return original(trainer, *args, **kwargs)
+        own = list(library_settings.generator_states())
+        library_settings.restore(trainer.strategy.broadcast(own))
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            if not trainer.is_global_zero:
+                library_settings.restore(own)
+
+    if is_one_of_several_ranks():
+        module._call_setup_hook = call_setup_hook
+
+
 def adapt_module(module: Any) -> None:
     """Reduces evaluation metrics over all ranks. Each rank would otherwise act on its own share's."""
     original = module.LightningModule.log
@@ -80,7 +101,7 @@ def adapt_module(module: Any) -> None:
     def log(model: Any, *args: Any, **kwargs: Any) -> Any:
         is_evaluating = getattr(model, "_current_fx_name", None) in _EVALUATION_STEPS
         is_by_epoch = len(args) < 5 and not (kwargs.get("on_step") or kwargs.get("rank_zero_only"))
-        if is_evaluating and is_by_epoch and model.trainer in _at_defaults:
+        if is_evaluating and is_by_epoch and model.trainer in _written_for_one:
             kwargs["sync_dist"] = True
         return original(model, *args, **kwargs)
 

@@ -1,1 +1,1 @@
-"""Holds a `sitecustomize` that is put on the PYTHONPATH of code that starts its own ranks."""
+"""Holds a `sitecustomize` for code that starts its own ranks, or runs a training script as a command."""

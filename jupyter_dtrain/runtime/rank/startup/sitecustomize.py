@@ -14,7 +14,8 @@ if __name__ == "sitecustomize":
         from jupyter_dtrain.runtime.libraries import main as libraries
         from jupyter_dtrain.runtime.rank import stack_server
 
-        stack_server.start_with_children()
+        if "DTRAIN_SPAWNS_RANKS" in os.environ:
+            stack_server.start_with_children()
         process_groups.prepare()
         libraries.start()
     if (hidden := PathFinder.find_spec(__name__)) and hidden.loader:
