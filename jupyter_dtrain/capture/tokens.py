@@ -29,7 +29,8 @@ def list_originals(
     def travels_inside(value: object) -> bool:
         return (id(value) in pickled or type(value) in CONTAINERS) and id(value) not in sender.fixed
 
-    held = {key: each for key, each in walk(roots, enters=travels_inside).items() if type(each) is not Invoke}
+    walked = walk(roots, enters=travels_inside)
+    held = {key: each for key, each in walked.items() if not issubclass(type(each), Invoke)}
     objects = dict(sorted((pickled[key], value) for key, value in held.items() if key in pickled))
     fixed = sorted(pickled[key] for key in sender.fixed & held.keys() & pickled.keys())
     shipped = Shipped(list(objects), fixed, [], [], [])

@@ -278,3 +278,9 @@ def test_a_module_that_the_cell_imports_first_makes_nothing_else_count_as_change
     twins.run("import random\nrng = random.Random(1); samplers = {'train': rng}")
     twins.submit("import layers\ndraw = rng.random() + layers.stack()")
     twins.agree_on("draw, samplers['train'] is rng, samplers['train'].random()")
+
+
+def test_none_comes_back_as_none_after_the_notebook_has_blocked_an_import(twins):
+    twins.run("import sys\nsys.modules['blocked'] = None\nstart = [1]")
+    twins.submit("made = [*start, None]")
+    twins.agree_on("made")
