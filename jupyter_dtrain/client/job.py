@@ -84,7 +84,7 @@ class Job(Submitted[JobHandle]):
 
     @public_api
     def metrics(self) -> list[dict[str, Any]]:
-        """Returns each logged or printed report so far, with its `rank`, `step`, `time` and `attempt`."""
+        """Returns each report of metrics so far, with its `rank`, `step`, `time` and `attempt`."""
         self._handle.snapshot(figures=False)
         return read_metrics(self._handle.folder.paths.out)
 

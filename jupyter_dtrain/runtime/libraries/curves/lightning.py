@@ -12,23 +12,25 @@ from collections import defaultdict
 from typing import Any
 
 from ...frameworks.process_groups import own_rank
+from ...protocol.events import FROM_WRITER
 from .reporting import are_writers_muted, listen, report
 
-# Reading a value waits for the GPU. So after the first batches, only some are reported.
-_FIRST_BATCHES, _SECONDS_APART = 100, 1
+# Reading a value waits for the GPU. So reports are a hundredth of the batches so far apart, or a second.
+_SHARE_APART, _SECONDS_APART = 0.01, 1
 
 
 class _Pace:
     """Chooses the batches of a loop to report, beside those that Lightning logs."""
 
     def __init__(self) -> None:
-        self._batches, self._next = 0, 0.0
+        self._batches, self._next_batch, self._next_time = 0, 0, 0.0
 
     def is_due(self, is_wanted: bool) -> bool:
         self._batches += 1
         now = time.monotonic()
-        if is_due := is_wanted or self._batches <= _FIRST_BATCHES or now >= self._next:
-            self._next = now + _SECONDS_APART
+        if is_due := is_wanted or self._batches >= self._next_batch or now >= self._next_time:
+            self._next_batch = self._batches + 1 + int(self._batches * _SHARE_APART)
+            self._next_time = now + _SECONDS_APART
         return is_due
 
 
@@ -97,6 +99,8 @@ def _on_evaluation_end(connector: Any, *_: Any, **__: Any) -> None:
 def _values(connector: Any) -> dict[str, Any]:
     """Returns the present batch's or epoch's values. They are cached, so this waits for no other rank."""
     metrics = connector.metrics
+    if connector.trainer.strategy.root_device.type == "xla":  # one rank's read of a lazy tensor may hang all
+        return dict(metrics["pbar"])
     monitored = metrics["callback"]  # has `loss` as well as `loss_step` or `loss_epoch`
     plain = [name for name in monitored if not {f"{name}_step", f"{name}_epoch"} & monitored.keys()]
     return {**metrics["pbar"], **{name: monitored[name] for name in plain}, **metrics["log"]}
@@ -113,4 +117,4 @@ def _on_fabric_log(fabric: Any, metrics: Any, step: int | None = None) -> None:
 
 def _on_csv_row(logger: Any, metrics: Any, step: int | None = None) -> None:
     if not are_writers_muted() and own_rank() == 0:
-        report(step, metrics, is_written=True)
+        report(step, metrics, FROM_WRITER)

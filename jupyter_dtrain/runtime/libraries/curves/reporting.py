@@ -11,9 +11,9 @@ from typing import Any
 from ...distribute.state import is_in_step
 from ...frameworks.process_groups import own_rank
 from ...protocol import rank_channel
-from ...protocol.events import FROM_LIBRARY, FROM_WRITER
+from ...protocol.events import FROM_LIBRARY
 
-_NAMES_A_REPORT, _LONGEST_NAME = 200, 200  # these keep a report below `rank_channel.LONGEST_REPORT`
+_NAMES_A_REPORT, _LONGEST_NAME = 100, 200  # these keep a report below `rank_channel.LONGEST_REPORT`
 
 _thread = threading.local()
 
@@ -56,18 +56,23 @@ def are_writers_muted() -> bool:
     return getattr(_thread, "is_muted", False)
 
 
-def report(step: Any, values: Mapping[Any, Any], *, is_written: bool = False, **fields: Any) -> None:
-    """Reports those values that are single numbers. `is_written` says that they were given to a writer.
+def report(
+    step: Any, values: Mapping[Any, Any], origin: str = FROM_LIBRARY, renamed: Mapping[str, str] | None = None
+) -> None:
+    """Reports those values that are single numbers. `renamed` gives full names to earlier reports' metrics.
 
     Unlike `dtrain.log`, this is no evidence for a checkpoint: a library may report in the middle of a save.
     """
-    numbers = [(str(name)[:_LONGEST_NAME], _number(value)) for name, value in values.items()]
-    numbers = [(name, number) for name, number in numbers if number is not None]
-    if is_in_step() and own_rank():  # all ranks have the same values
+    found = [(str(name)[:_LONGEST_NAME], _number(value)) for name, value in values.items()]
+    numbers = [(name, number) for name, number in found if number is not None]
+    renames = [(str(old)[:_LONGEST_NAME], new[:_LONGEST_NAME]) for old, new in (renamed or {}).items()]
+    common = {"rank": own_rank(), "step": _number(step), "origin": origin}
+    if is_in_step() and own_rank():  # all ranks have the same values, and each had to read them
         return
-    fields.update(rank=own_rank(), step=_number(step), origin=FROM_WRITER if is_written else FROM_LIBRARY)
     for start in range(0, len(numbers), _NAMES_A_REPORT):
-        rank_channel.report("metrics", values=dict(numbers[start : start + _NAMES_A_REPORT]), **fields)
+        part = slice(start, start + _NAMES_A_REPORT)
+        extra = {"renamed": dict(renames[part])} if renames else {}
+        rank_channel.report("metrics", values=dict(numbers[part]), **common, **extra)
 
 
 def _number(value: Any) -> float | None:

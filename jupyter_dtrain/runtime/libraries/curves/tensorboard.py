@@ -9,6 +9,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from ...protocol.events import FROM_WRITER
 from .reporting import are_writers_muted, listen, report
 
 _first_folders: dict[str, str] = {}  # by tag: the folder of the first writer that was given it
@@ -93,7 +94,7 @@ def _report(folder: str, step: Any, values: dict[str, Any]) -> None:
             # If one folder holds the other, the inner one's name is enough, unless it came first.
             named[_within(parent if parent != folder else os.path.dirname(parent), folder, tag)] = value
             renamed[tag] = _within(parent, first, tag)
-    report(step, named, is_written=True, **({"renamed": renamed} if renamed else {}))
+    report(step, named, FROM_WRITER, renamed)
 
 
 def _within(parent: str, folder: str, tag: str) -> str:
