@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from .. import context
 from ..errors import DTrainError, public_api
@@ -15,9 +15,9 @@ from ..snapshot import State
 from ..spec.values import duration
 from ..status.log_reader import read_metrics
 from .job_handle import JobHandle
+from .result_request import ResultRequest
 from .sweep_handle import SweepHandle
 
-_RETURN = "return"
 ShowCard = Callable[[JobHandle | SweepHandle], object]  # passed in, since this layer can't import the views
 HandleT = TypeVar("HandleT", JobHandle, SweepHandle)
 
@@ -89,20 +89,15 @@ class Job(Submitted[JobHandle]):
         return read_metrics(self._handle.folder.paths.out)
 
     @public_api
-    def result(self, name: str | None = None) -> Any:
-        """Waits, then returns a copy of one of rank 0's variables. Nothing in the kernel is changed.
+    def result(self, name: str | None = None, *, rank: int | Literal["all"] = 0) -> Any:
+        """Waits, then returns a copy of one of a rank's variables. Nothing in the kernel is changed.
 
         With no name, returns a function's value, else the variables in `pull`, else all that the job changed.
+        Ranks other than 0 keep only a function's value and those in `pull`. "all" gives a list by rank.
         """
-        record = self._handle.folder.record
+        request = ResultRequest(self._handle, name, rank)
         self.wait()
-        name = name or (_RETURN if record.returns else None)
-        wanted = record.pull if name is None else (name,)
-        values, problems = self._handle.results(context.namespace(), wanted or None)
-        if missing := [each for each in wanted if each not in values]:
-            reasons = (problems.get(each) or self._handle.why_lacking(each) for each in missing)
-            raise DTrainError("\n".join(dict.fromkeys(reasons)))
-        return values if name is None else values[name]
+        return request.load(context.namespace())
 
     @public_api
     def artifacts(self) -> list[str]:

@@ -85,17 +85,23 @@ class JobHandle(Handle):
         return self.folder.paths.out
 
     def log_reader(self, rank: int | None = None, *, tracebacks: bool = True) -> LogReader:
-        ranks = self.folder.launch.world_size
-        if rank is not None and rank not in range(ranks):
-            raise DTrainError(f"Job {self.id} has no rank {rank!r}. Its ranks are 0 to {ranks - 1}.")
+        if rank is not None:
+            self.check_rank(rank)
         return LogReader(self.output(), rank, tracebacks=tracebacks)
 
-    def results(self, namespace: dict[str, Any], names: Sequence[str] | None = None) -> Results:
-        """Returns copies of the variables of a job that has ended."""
+    def check_rank(self, rank: object) -> None:
+        ranks = self.folder.launch.world_size
+        if rank not in range(ranks):
+            raise DTrainError(f"Job {self.id} has no rank {rank!r}. Its ranks are 0 to {ranks - 1}.")
+
+    def results(
+        self, namespace: dict[str, Any], names: Sequence[str] | None = None, rank: int = 0
+    ) -> Results:
+        """Returns copies of a rank's variables in a job that has ended."""
         from ..runtime.results import load_results
 
         with self.reading_results():
-            return load_results(self.folder.results, self.folder.paths.bundle, namespace, names)
+            return load_results(self.folder.results, self.folder.paths.bundle, namespace, names, rank)
 
     @property
     def has_results(self) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .changes.reader import SavedChanges, kernels_definition, new_namespace
-from .changes.summary import FORMAT_1, Summary
+from .changes.summary import FORMAT_1, Summary, folder_of
 from .changes.tolerant_loading import explain
 from .graph.archive import INDEX, Archive
 from .graph.reduction import Receiver
@@ -23,18 +23,22 @@ class Results(NamedTuple):
 
 
 def load_results(
-    folder: Path, bundle: Path, namespace: Mapping[str, Any], names: Sequence[str] | None = None
+    folder: Path,
+    bundle: Path,
+    namespace: Mapping[str, Any],
+    names: Sequence[str] | None = None,
+    rank: int = 0,
 ) -> Results:
-    """Returns the variables in `names`: by default those that --pull named, or else all that the job changed.
+    """Returns a rank's variables in `names`: by default those that --pull named, or else all that changed.
 
     Nothing in `namespace` is changed.
     """
-    if summary := Summary.read(folder):
+    if summary := Summary.read(folder_of(folder, rank)):
         if names is None:
             names = read_manifest(bundle)["pull"] or summary.changed
-        values, _, problems = SavedChanges(folder, bundle, summary).copies(names, namespace)
+        values, _, problems = SavedChanges(folder, bundle, summary, rank).copies(names, namespace)
         return Results({name: value for name, value in values.items() if name not in problems}, problems)
-    if (folder / FORMAT_1).exists() and (folder / INDEX).exists():
+    if not rank and (folder / FORMAT_1).exists() and (folder / INDEX).exists():
         return _load_format_1(folder, _Format1Receiver(namespace, bundle))
     return Results({}, {})
 

@@ -106,6 +106,7 @@ def test_all_output_arrives_though_the_follower_is_killed_and_delete_leaves_none
         assert lines_of(rank, printed) == lines_of(rank, job.logs()) == expected
 
     assert job.result() == {"mine": {"rank": 0}}
+    assert job.result("mine", rank="all") == [{"rank": 0}, {"rank": 1}]
     metrics = sorted((row["rank"], row["step"], row["loss"]) for row in job.metrics())
     assert metrics == [(0, 3, 0.5), (1, 3, 1.5)]
 

@@ -106,7 +106,7 @@ def test_arrays_come_back_writable_with_their_overlaps_and_outlive_the_job(noteb
 
 
 @pytest.mark.slow
-def test_torch_wrappers_come_back_as_their_module_and_shards_are_named(notebook):
+def test_torch_wrappers_come_back_as_their_module_and_shards_as_tensors(notebook):
     notebook.run("import torch\nclass Net(torch.nn.Linear): pass\nnet = Net(2, 2)")
     body = """
 import torch.distributed as dist
@@ -117,7 +117,7 @@ optimizer = torch.optim.SGD(net.parameters(), lr=1)
 shards = {"w": distribute_tensor(torch.ones(2), init_device_mesh("cpu", (1,)), [Shard(0)])}
 """
     problems = notebook.pull(notebook.pack(body, pull=["net", "optimizer", "shards"]).run())
-    assert list(problems) == ["shards"] and "`shards['w']` is sharded" in problems["shards"]
+    assert problems == {} and notebook.value("pulled['shards']['w'].tolist()") == [1, 1]
     assert notebook.value("type(pulled['net']) is Net")
     assert notebook.value("pulled['optimizer'].param_groups[0]['params'][0] is pulled['net'].weight")
 

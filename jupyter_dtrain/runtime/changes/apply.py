@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ..graph.archive import FileSpan
 from .baseline import Baseline, Token, Update
 from .in_place import members, native_state
-from .in_place.tensors import memory_of, move
+from .in_place.tensors import memory_of, move, overwrite_with
 
 
 def apply_updates(baseline: Baseline, updates: Sequence[Update], elements: Mapping[Token, FileSpan]) -> None:
@@ -39,6 +39,9 @@ def apply_updates(baseline: Baseline, updates: Sequence[Update], elements: Mappi
         for memory, stored in memories:
             assert memory
             memory.overwrite(stored)
+        for update in updates:
+            if update.elements:
+                overwrite_with(baseline.objects[update.token], update.elements.join())
         undo.pop_all()
         for update in updates:
             tensor = baseline.objects[update.token]

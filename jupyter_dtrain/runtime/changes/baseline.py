@@ -30,12 +30,13 @@ _COMPARABLE = {
 
 
 class Update(NamedTuple):
-    """Describes how one object has changed, apart from its elements."""
+    """Describes how one object has changed, apart from the elements that rank 0 holds."""
 
     token: Token
     edits: Edits | None = None
     layout: Any = None
     state: Any = None  # for `native_state.put`
+    elements: Any = None  # a `shards.joining.Whole`, if the job has sharded the tensor
 
 
 class Changes(NamedTuple):

@@ -77,6 +77,8 @@ class Holders:
             place = self._sender.place_in_kernel(memory.value)
             base = self._baseline.objects[place[0]] if place else memory.owner()
             found[id(base)] = base
+        originals = (self._sender.unsharded[key] for key in found.keys() & self._sender.unsharded.keys())
+        found.update({id(each): each for each in originals})
         self._objects.update(found)
         masks = self._masks
         masks.update({key: masks.get(key, 0) | bit for key in found})

@@ -22,8 +22,9 @@ from . import module_objects
 from .apply import apply_updates
 from .baseline import Baseline, Token, Update
 from .in_place.tensors import move_new_tensors
+from .shards.joining import ShardReader
 from .shipped import Shipped
-from .summary import Summary
+from .summary import Summary, folder_of
 from .tolerant_loading import TolerantReceiver, explain
 from .unavailable import Unavailable
 
@@ -51,6 +52,14 @@ def _digest(bundle: Path) -> str:
     return str(read_manifest(bundle)["digest"])
 
 
+def shipped_definition(receiver: _CopyReceiver, token: int, name: str) -> Any:
+    """Returns a class or function that came from the kernel. Results of ranks other than 0 call this."""
+    if (own := receiver.own_definition(token, name)) is not None:
+        return own
+    receiver.load_shipped()
+    return receiver.definitions[token]
+
+
 def new_namespace() -> dict[str, Any]:
     return {"__name__": "__main__", "__builtins__": builtins}
 
@@ -62,14 +71,16 @@ class Loaded(NamedTuple):
 
 
 class SavedChanges:
-    """Reads the changes in a job's folder of results."""
+    """Reads one rank's changes in a job's folder of results."""
 
-    def __init__(self, folder: Path, bundle: Path, summary: Summary) -> None:
-        self.summary, self._folder, self._bundle = summary, folder, bundle
+    def __init__(self, results: Path, bundle: Path, summary: Summary, rank: int = 0) -> None:
+        self.summary, self._folder, self._bundle = summary, folder_of(results, rank), bundle
+        self._shards = ShardReader(results, bundle, rank)
 
     def load(self, names: Iterable[str], groups: Iterable[str], receiver: TolerantReceiver) -> Loaded:
         """Loads these variables and groups into the receiver's namespace. No baseline object changes."""
         summary, loaded = self.summary, Loaded({}, {}, {})
+        receiver.shards = self._shards
         streams = [summary.assigned[name] for name in names if name in summary.assigned]
         streams += [summary.groups[key].stream for key in groups if not summary.groups[key].lost]
         for stream in dict.fromkeys(streams):
@@ -78,6 +89,8 @@ class SavedChanges:
                 if error := receiver.error_in(value) or (group and _missing(group.tokens, receiver)):
                     loaded.problems[name] = explain(group.holders[0].strip("<>") if group else name, error)
                 if not group:
+                    if type(value) is Unavailable and name not in summary.problems:  # its shards are missing
+                        loaded.problems.setdefault(name, value._why)
                     value = Unavailable(loaded.problems[name]) if error else value
                     loaded.values[name] = receiver.namespace[name] = value
                 elif not error and not group.lost:

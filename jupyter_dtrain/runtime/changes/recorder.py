@@ -1,37 +1,60 @@
-"""Records rank 0's state before its code runs, and saves what has changed afterwards."""
+"""Saves a rank's results: on rank 0 all that the code has changed, and on the others what --pull names."""
 
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
+import gc
 import os
 import re
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..graph.introspection import module_vars
-from ..graph.reduction import Invoke, Receiver, look_up
+from ..graph.introspection import kinds_of, module_vars
+from ..graph.reduction import RECEIVER, Invoke, Receiver, look_up
 from ..protocol.environment import looks_secret
 from ..protocol.launch import SECRETS_VARIABLE
+from ..protocol.manifest import RETURNED
 from ..system.import_hooks import when_imported
 from .library_settings import generator_states
 from .process_settings import SETTINGS, ProcessSettings
-from .summary import Summary
+from .summary import Summary, folder_of
 
 if TYPE_CHECKING:
     from .baseline import Baseline
+    from .sender import JobSender
+    from .shards.saving import ShardSaver
 
+_SHARDED_CLASSES = {
+    "torch.distributed.tensor": "DTensor",
+    "torch.distributed._tensor": "DTensor",  # until torch 2.4
+    "torch.distributed.fsdp": "FullyShardedDataParallel",
+    "torch.distributed._shard.sharded_tensor": "ShardedTensor",
+}
+_LARGEST_RETURN_VALUE = 1 << 20  # on other ranks, which would each send a copy of a model unasked
 _HIDDEN_IN_SCRIPT = re.compile(r"__\w+__")
 _HIDDEN_IN_NOTEBOOK = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|get_ipython|exit|quit|open")
+
+
+class _Save(NamedTuple):
+    folder: Path
+    secrets: Mapping[str, str]
+    shards: ShardSaver | None
+    is_cut_short: bool  # by an exception or a stop, so the rank's peers may be anywhere in their code
 
 
 class Recorder:
     """Records and saves what the code changes. It imports lazily, since a short job is mostly start-up."""
 
-    def __init__(self, receiver: Receiver, manifest: Mapping[str, Any], values: Path) -> None:
-        self._receiver, self._manifest, self._values = receiver, manifest, values
+    def __init__(self, receiver: Receiver, manifest: Mapping[str, Any], values: Path, rank: int) -> None:
+        self._receiver, self._manifest, self._values, self._rank = receiver, manifest, values, rank
+        self._sent_modules: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._unbound: Mapping[str, Any] = {}
         self._namespace = receiver.namespace
         self._before: dict[str, Any] = {}
         self._placeholders: dict[str, object] = {}
@@ -42,11 +65,17 @@ class Recorder:
         self._settings = ProcessSettings(manifest["may_set"])
         self.imports: list[ast.Import | ast.ImportFrom] = []  # the import statements in the cell
 
-    def start(self, loaded: Mapping[str, Any], memo: Mapping[int, Any]) -> None:
-        """Takes the baseline. `loaded` has the kernel's variables, and `memo` all the objects in them."""
-        self._before = dict(loaded)
+    def start(self, loaded: Mapping[str, Any], unbound: Mapping[str, Any], memo: Mapping[int, Any]) -> None:
+        """Notes the kernel's variables and its `unbound` values. Rank 0 takes a baseline of their `memo`."""
+        self._unbound = unbound
+        for name, value in loaded.items():  # the code may rebind the name of a model that it has sharded
+            if "torch.Module" in kinds_of(type(value)):
+                self._sent_modules[f"<sent {name}>"] = value
         definitions = self._receiver.definitions.items()
         self._bound = [token for token, each in definitions if loaded.get(each.__qualname__) is each]
+        if self._rank:
+            return
+        self._before = dict(loaded)
         self._generators, self._path = list(generator_states()), list(sys.path)
         if memo or self._manifest["own_modules"]:
             self._baseline = self._take_baseline(memo)
@@ -54,9 +83,27 @@ class Recorder:
             if name not in self._namespace:
                 self._placeholders[name] = self._namespace[name] = _placeholder(name)
 
-    def save(self, folder: Path, secrets: Mapping[str, str]) -> Summary:
+    def save(self, results: Path, secrets: Mapping[str, str], is_cut_short: bool) -> None:
         hidden = _HIDDEN_IN_NOTEBOOK if self._manifest["program"]["kind"] == "notebook" else _HIDDEN_IN_SCRIPT
         now = {name: value for name, value in list(self._namespace.items()) if not hidden.fullmatch(name)}
+        with contextlib.ExitStack() as undo:
+            shards = self._save_shards(results, now, undo, is_cut_short) if _has_sharded_objects() else None
+            save = self._save_pulled if self._rank else self._save_changes
+            save(_Save(folder_of(results, self._rank), secrets, shards, is_cut_short), now)
+
+    def _save_shards(
+        self, results: Path, now: Mapping[str, Any], undo: contextlib.ExitStack, is_cut_short: bool
+    ) -> ShardSaver:
+        from .baseline import Baseline
+        from .shards.saving import ShardSaver
+
+        modules = {f"<{name}>": module_vars(name) for name in self._manifest["own_modules"]}
+        roots = {**now, **self._unbound, **self._sent_modules, **modules}
+        shards = ShardSaver(roots, self._baseline or Baseline({}), self._rank, undo, is_cut_short)
+        shards.write(results, self._values, self._manifest["max_size"], self._manifest["pull"])
+        return shards
+
+    def _save_changes(self, save: _Save, now: Mapping[str, Any]) -> None:
         had = {**self._placeholders, **self._before}
         assigned = {name: value for name, value in now.items() if name not in had or had[name] is not value}
         if settings := self._settings.changes():
@@ -65,19 +112,44 @@ class Recorder:
                 # Only a path that starts with the job's folder is rebased onto the notebook's.
                 workdir = self._receiver.workdir
                 settings["folder"]["path"] = f"{workdir}/{os.path.relpath('.', workdir)}"
-        folder.mkdir(parents=True, exist_ok=True)
-        summary = self._save_values(folder, assigned, secrets) if assigned or self._baseline else Summary()
+        save.folder.mkdir(parents=True, exist_ok=True)
+        summary = self._save_values(save, assigned) if assigned or self._baseline else Summary()
         unchanged = [name for name in self._before if name in now and name not in summary.assigned]
-        missing = set(self._manifest["pull"]).difference(assigned, unchanged)
-        undefined = {name: f"`{name}` was not defined on rank 0 when the job ended." for name in missing}
-        summary = self._with_libraries(summary)._replace(
-            problems={**summary.problems, **undefined},
-            deleted=[name for name in had if name not in now],
-            unchanged=unchanged,
-            bound=self._bound,
-        )
-        summary.write(folder)
-        return summary
+        deleted = [name for name in had if name not in now]
+        self._finish(save, self._with_libraries(summary)._replace(deleted=deleted, unchanged=unchanged))
+
+    def _save_pulled(self, save: _Save, now: Mapping[str, Any]) -> None:
+        """Saves whole values, since a rank other than 0 has no baseline."""
+        pulled = {name: now[name] for name in self._manifest["pull"] if name in now}
+        if set(self._manifest["pull"]) <= {RETURNED} and pulled.get(RETURNED) is None:
+            return
+        save.folder.mkdir(parents=True, exist_ok=True)
+        self._finish(save, self._save_values(save, self._with_globals(pulled, now)))
+
+    def _finish(self, save: _Save, summary: Summary) -> None:
+        missing = set(self._manifest["pull"]).difference(summary.assigned, summary.unchanged)
+        undefined = {
+            name: f"`{name}` was not defined on rank {self._rank} when the job ended." for name in missing
+        }
+        problems = {**summary.problems, **undefined}
+        summary._replace(problems=problems, bound=self._bound, has_other_ranks=True).write(save.folder)
+
+    def _with_globals(self, values: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the variables, with the globals that are read by the job's own functions in them."""
+        from ..graph.source import global_names
+        from ..graph.walking import walk
+
+        shipped, new = set(map(id, self._receiver.definitions.values())), values
+        while new:
+            parts = walk(new.values(), enters=lambda part: id(part) not in shipped)
+            functions = (
+                each for key, each in parts.items() if type(each) is FunctionType and key not in shipped
+            )
+            codes = (each.__code__ for each in functions if each.__globals__ is self._namespace)
+            read = {name for code in codes for name in global_names(code).read}
+            new = {name: now[name] for name in sorted(read & now.keys() - values.keys())}
+            values = {**values, **new}
+        return values
 
     def _with_libraries(self, summary: Summary) -> Summary:
         """Returns the summary with the code's changes to imports, random generators and hook ids added."""
@@ -102,21 +174,30 @@ class Recorder:
         baseline.take(shipped.elements(self._values))
         for name in self._manifest["own_modules"]:
             when_imported(name, functools.partial(_take_module, baseline, name))
+        if baseline.memories and "torch" in sys.modules:
+            from .shards.replaced_parameters import release_when_sharded
+
+            release_when_sharded(baseline)
         return baseline
 
-    def _save_values(self, folder: Path, assigned: dict[str, Any], secrets: Mapping[str, str]) -> Summary:
+    def _save_values(self, save: _Save, assigned: dict[str, Any]) -> Summary:
         from .baseline import Baseline
         from .sender import JobSender
         from .shipped import Shipped
         from .writer import ChangeWriter
 
         baseline = self._baseline or Baseline({})
-        changes = baseline.changes()
+        changes = save.shards.changes() if save.shards else baseline.changes()
         gone = {id(baseline.objects[token]) for token in changes.replaced}
         for name, value in self._before.items():
             if id(value) in gone and self._namespace.get(name) is value:
                 assigned[name] = value
-        sender = JobSender(self._receiver, baseline, Shipped.read(self._values), changes.replaced)
+        shipped = Shipped.read(self._values)
+        sender = JobSender(
+            self._receiver, baseline, shipped, changes.replaced, save.shards, save.is_cut_short
+        )
+        if self._rank:
+            self._prepare_other_rank(sender, assigned)
         for module, name, value in _imported_objects(self.imports, assigned.values()):
             if id(value) not in sender.stand_ins:
                 sender.replace(value, Invoke(look_up, module, name))
@@ -124,8 +205,30 @@ class Recorder:
         known = {name: value for name, value in os.environ.items() if looks_secret(name, value)}
         known.pop(SECRETS_VARIABLE, None)
         max_size, asked = self._manifest["max_size"], self._manifest["pull"]
-        writer = ChangeWriter(sender, baseline, {**known, **secrets}, max_size, asked)
-        return writer.write(folder, self._values, self._before, assigned, changes)
+        writer = ChangeWriter(sender, baseline, {**known, **save.secrets}, max_size, asked)
+        return writer.write(save.folder, self._values, self._before, assigned, changes)
+
+    def _prepare_other_rank(self, sender: JobSender, assigned: dict[str, Any]) -> None:
+        """Refers to the kernel's classes and functions, and leaves out a large return value."""
+        from ..graph.pickler import Pickler
+        from .reader import shipped_definition
+        from .unavailable import Unavailable
+
+        for token, each in self._receiver.definitions.items():
+            sender.replace(each, Invoke(shipped_definition, RECEIVER, token, each.__qualname__))
+        if Pickler(sender).record(RETURNED, assigned.get(RETURNED)).size > _LARGEST_RETURN_VALUE:
+            assigned[RETURNED] = Unavailable(
+                "The function returned more than 1 MiB, which only rank 0 keeps. "
+                "Assign the value to a global, and name that in --pull."
+            )
+
+
+def _has_sharded_objects() -> bool:
+    """Returns whether this process has a sharded tensor or model. Most jobs only import their classes."""
+    classes = [cls for module, name in _SHARDED_CLASSES.items() if (cls := module_vars(module).get(name))]
+    return bool(classes) and any(
+        issubclass(type(each), tuple(classes)) for each in gc.get_referrers(*classes)
+    )
 
 
 def _take_module(baseline: Baseline, name: str, module: object) -> None:

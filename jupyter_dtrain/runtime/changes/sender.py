@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from ...errors import DTrainError
 from ..graph.reducers import arrays, mapped_files, tensors
 from ..graph.reducers.table import REDUCERS
 from ..graph.reduction import RECEIVER, Invoke, Reduction
@@ -17,6 +15,10 @@ from . import one_process
 from .baseline import Baseline, Token
 from .in_place.tensors import Addresses, Memory, TensorMemory, memory_of
 from .shipped import Shipped
+from .unavailable import Unavailable, without_graph
+
+if TYPE_CHECKING:
+    from .shards.saving import ShardSaver
 
 
 def _reduce_array(sender: JobSender, array: Any) -> Reduction:
@@ -34,12 +36,25 @@ def _reduce_array(sender: JobSender, array: Any) -> Reduction:
 
 def _reduce_tensor(sender: JobSender, tensor: Any) -> Reduction:
     if tensor.grad_fn is not None and type(tensor) is sys.modules["torch"].Tensor:
-        return _without_graph, (tensor.detach(),)
+        return without_graph, (tensor.detach(),)
     is_bare = type(tensor) is sys.modules["torch"].Tensor and not vars(tensor)
     if not (place := is_bare and sender.place_in_kernel(tensor)):
         return tensors.reduce_tensor(sender, tensor)
     layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.requires_grad
     return tensors.with_autograd(tensor, (_tensor_view, (RECEIVER, place, *layout)))
+
+
+def _reduce_pending(sender: JobSender, tensor: Any) -> Reduction:
+    from .shards.layouts import awaited
+
+    data = awaited(tensor, sender.is_cut_short).detach()
+    return (itself if tensor.grad_fn is None else without_graph), (data,)
+
+
+def _reduce_mesh(sender: Sender, mesh: Any) -> Reduction:
+    """Leaves out only the mesh, so that a library's object that holds it still comes back."""
+    where = "" if sender.holder.startswith("<") else f" in `{sender.holder}`"
+    return Unavailable, (f"The device mesh{where} joined the job's ranks, so it did not come back.",)
 
 
 def _reduce_device(sender: Sender, device: Any) -> Reduction:
@@ -64,8 +79,10 @@ class JobSender(Sender):
     reducers: ClassVar[dict[str, Reducer]] = {
         "numpy.ndarray": _reduce_array,
         "torch.Tensor": _reduce_tensor,
+        "torch.AsyncCollectiveTensor": _reduce_pending,
         "torch.device": _reduce_device,
         "torch._MultiProcessingDataLoaderIter": _reduce_workers,
+        "torch.DeviceMesh": _reduce_mesh,
         "torch.DistributedDataParallel": one_process.unwrap("module"),
         "torch.OptimizedModule": one_process.unwrap("_orig_mod"),
         "matplotlib.Figure": _reduce_figure,
@@ -73,16 +90,31 @@ class JobSender(Sender):
     }
 
     def __init__(
-        self, receiver: BaseReceiver, baseline: Baseline, shipped: Shipped, gone: Iterable[Token]
+        self,
+        receiver: BaseReceiver,
+        baseline: Baseline,
+        shipped: Shipped,
+        gone: Iterable[Token],
+        shards: ShardSaver | None,
+        is_cut_short: bool,
     ) -> None:
         """Replaces the baseline's objects by tokens, except those in `gone`, which travel whole."""
         super().__init__(receiver.namespace, receiver.workdir)
         self.stand_ins.update({key: (..., token) for key, token in baseline.tokens.items()})
         for token in gone:
             del self.stand_ins[id(baseline.objects[token])]
-        self.accelerated, compacted = set(shipped.accelerated), set(shipped.compacted)
-        memories = [(each, token) for token, each in baseline.memories.items() if token not in compacted]
+        self._shards, self.is_cut_short = shards, is_cut_short
+        sharded = shards.originals if shards else {}
+        self.stand_ins.update({key: (..., token) for key, token in sharded.items()})
+        # The kernel's tensor that each sharded one comes back as, by the sharded one's id.
+        self.unsharded = {key: baseline.objects[token] for key, token in sharded.items()}
+        # The kernel's memory for these does not end up as the job's, so views of it can't refer to it.
+        self.accelerated, different = set(shipped.accelerated), {*shipped.compacted, *sharded.values()}
+        memories = [(each, token) for token, each in baseline.memories.items() if token not in different]
         self._addresses = Addresses([*memories, *filter(None, (_as_moved(*each) for each in memories))])
+
+    def intercept(self, value: Any) -> Reduction:
+        return self._shards.reduce(value) if self._shards else NotImplemented
 
     def once(self, original: object, function: Any, *args: object) -> Any:
         return original if id(original) in self.stand_ins else super().once(original, function, *args)
@@ -122,22 +154,3 @@ def _tensor_view(
 def _device(kind: str) -> Any:
     __import__("torch")
     return tensors.own_device(kind)
-
-
-def _without_graph(data: Any) -> Any:
-    """Returns a tensor whose `backward` raises that its graph is gone, instead of silently doing nothing."""
-    torch = sys.modules["torch"]
-    with torch.enable_grad():
-        return _graphless_function().apply(torch.empty(0, requires_grad=True), [data])
-
-
-@functools.cache
-def _graphless_function() -> Any:
-    def backward(context: object, *gradients: object) -> None:
-        raise DTrainError("This tensor's autograd graph stayed in the job. Compute the tensor again here.")
-
-    methods = {
-        "forward": staticmethod(lambda context, anchor, box: box[0]),
-        "backward": staticmethod(backward),
-    }
-    return type("LeftInJob", (sys.modules["torch"].autograd.Function,), methods)

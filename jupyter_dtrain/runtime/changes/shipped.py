@@ -51,9 +51,13 @@ class ShippedBytes:
                     span = FileSpan(values / index["files"][file], offset, size)
                     self._by_size.setdefault(size, set()).add(span)
 
-    def find(self, extent: Extent) -> tuple[str, int] | None:
-        """Returns the file, relative to the bundle, and the offset that hold the extent's bytes."""
-        candidates = self._by_size.get(extent.size, ())
+    def find(self, extent: Extent, whole_size: int = 0, start: int = 0) -> tuple[str, int] | None:
+        """Returns the file, relative to the bundle, and the offset that hold the extent's bytes.
+
+        With `whole_size`, it looks for them at `start` within the values of that size.
+        """
+        wholes = self._by_size.get(whole_size or extent.size, ())
+        candidates = [FileSpan(each.path, each.offset + start, extent.size) for each in wholes]
         head = bytes(next(filter(len, extent.chunks()))[:_HEAD_SIZE]) if candidates else b""
         for stored in candidates:
             if stored not in self._heads:

@@ -13,6 +13,13 @@ SUMMARY = "changes.json"
 FORMAT = 2
 FORMAT_1 = "problems.json"  # results of format 1 have this file instead
 
+_RANKS = "ranks"
+
+
+def folder_of(results: Path, rank: int) -> Path:
+    """Returns the folder that has a rank's summary and values."""
+    return results / _RANKS / str(rank) if rank else results
+
 
 class ChangeGroup(NamedTuple):
     """Lists changed objects that are held by the same variables, and so are updated together."""
@@ -40,6 +47,7 @@ class Summary(NamedTuple):
     generators: Sequence[Any] = ()
     hook_id: int = -1  # the highest hook id that torch has given out
     bound: Sequence[int] = ()  # the tokens of the definitions bound under their own names
+    has_other_ranks: bool = False  # whether the release that ran the job keeps the values of other ranks
 
     @property
     def changed(self) -> list[str]:

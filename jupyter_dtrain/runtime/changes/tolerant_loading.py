@@ -9,6 +9,7 @@ from typing import Any
 from ..graph.archive import Archive, UnpicklerHooks
 from ..graph.reduction import Receiver
 from ..graph.walking import walk
+from .shards.joining import MissingShards, ShardReader
 
 # The pickle opcodes that can run other code, and how many stack items each pops. Each pushes one.
 _OPERANDS = {
@@ -21,6 +22,8 @@ _ADD_ITEMS = (pickle.APPEND, pickle.APPENDS, pickle.SETITEM, pickle.SETITEMS, pi
 
 class TolerantReceiver(Receiver):
     """Loads values without changing this process's modules, and records the objects that fail."""
+
+    shards: ShardReader
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -44,6 +47,8 @@ class TolerantReceiver(Receiver):
 
 
 def explain(name: str, error: Exception) -> str:
+    if isinstance(error, MissingShards):
+        return f"`{name}` {error}."
     fix = f" Install {error.name} here, then pull again." if isinstance(error, ModuleNotFoundError) else ""
     return f"`{name}` can't be loaded in this process ({type(error).__name__}: {error}).{fix}"
 

@@ -1,7 +1,9 @@
-"""Defines the placeholder for a value that could not come back from a job."""
+"""Defines the placeholders for a value, and for an autograd graph, that could not come back from a job."""
 
 from __future__ import annotations
 
+import functools
+import sys
 from typing import Any, NoReturn
 
 from ...errors import DTrainError
@@ -32,3 +34,22 @@ def refuse(value: Unavailable, *args: object, **keywords: object) -> NoReturn:
 
 for _name in (*_USES.split(), *(side + name for name in _OPERATORS.split() for side in ("", "r"))):
     setattr(Unavailable, f"__{_name}__", refuse)
+
+
+def without_graph(data: Any) -> Any:
+    """Returns a tensor whose `backward` raises that its graph is gone, instead of silently doing nothing."""
+    torch = sys.modules["torch"]
+    with torch.enable_grad():
+        return _graphless_function().apply(torch.empty(0, requires_grad=True), [data])
+
+
+@functools.cache
+def _graphless_function() -> Any:
+    def backward(context: object, *gradients: object) -> None:
+        raise DTrainError("This tensor's autograd graph stayed in the job. Compute the tensor again here.")
+
+    methods = {
+        "forward": staticmethod(lambda context, anchor, box: box[0]),
+        "backward": staticmethod(backward),
+    }
+    return type("LeftInJob", (sys.modules["torch"].autograd.Function,), methods)

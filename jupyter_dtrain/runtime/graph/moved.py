@@ -17,6 +17,7 @@ _MODULES = {
 }
 _MOVED = {_RUNTIME + old: _RUNTIME + new for old, new in _MODULES.items()}
 _RENAMED = {
+    (f"{_RUNTIME}changes.sender", "_without_graph"): "without_graph",
     (f"{_RUNTIME}loader", "_display"): "display",
     (f"{_RUNTIME}loader", "furnish.<lambda>"): "install_notebook_builtins.<lambda>",
 }

@@ -118,8 +118,11 @@ def _of_array(array: Any) -> Iterable[Any]:
 
 
 def _of_tensor(tensor: Any) -> Iterable[Any]:
-    # `gc.get_referents` omits the gradient.
-    return (*gc.get_referents(tensor), tensor.grad if tensor.is_leaf else None)
+    try:
+        gradient = tensor.grad if tensor.is_leaf else None  # `gc.get_referents` omits it
+    except RuntimeError:  # a view whose base has changed since, as FSDP leaves in its modules
+        gradient = None
+    return (*gc.get_referents(tensor), gradient)
 
 
 def _of_frame(frame: Any) -> Iterable[Any]:

@@ -20,7 +20,6 @@ from typing import Any
 
 from ..changes import library_settings
 from ..changes.recorder import Recorder
-from ..changes.summary import Summary
 from ..graph import rebasing
 from ..graph.reduction import Receiver, gc_paused
 from ..protocol import output_paths
@@ -41,7 +40,6 @@ class Loader:
         self._sweep_values = SweepValues(bundle)
         self._entry = sys.modules["__main__"]  # kept alive, since `prepare` replaces it
         self._unbound: dict[str, Any] = {}
-        self._recorder: Recorder | None = None
 
     def prepare(self) -> None:
         """Sets the folder, path and arguments, imports the framework, and then creates `__main__`."""
@@ -65,8 +63,8 @@ class Loader:
         cwd = self._receiver.workdir = os.getcwd()
         rebasing.literals.update({text: cwd + rest for text, rest in self._manifest["literals"].items()})
 
-    def load(self, for_results: bool = True, with_entropy: bool = True) -> None:
-        """Binds the kernel's values. `for_results` also records their state, to find changes later.
+    def load(self, with_entropy: bool = True) -> None:
+        """Binds the kernel's values. Rank 0 also records their state, to find changes later.
 
         `with_entropy` continues the kernel's unseeded generators too.
         """
@@ -82,31 +80,28 @@ class Loader:
             archive = Archive.open(self._bundle / VALUES)
             loaded = archive.load(VALUES, self._receiver)
             self._unbound = {name: loaded.pop(name) for name in list(loaded) if name.startswith("<")}
-            memo = archive.unpickler.memo.copy() if for_results else {}
+            memo = archive.unpickler.memo.copy() if self._rank == 0 else {}
         # Restore these last, so that loading neither advances the random state nor runs under the settings.
         library_settings.restore(self._manifest["settings"])
         if with_entropy and (self._bundle / ENTROPY).exists():
             library_settings.restore(json.loads((self._bundle / ENTROPY).read_bytes()))
-        if for_results:
-            recorder = Recorder(self._receiver, self._manifest, self._bundle / VALUES)
-            recorder.start(loaded, memo)
-            self._recorder = recorder
+        self._recorder = Recorder(self._receiver, self._manifest, self._bundle / VALUES, self._rank)
+        self._recorder.start(loaded, self._unbound, memo)
 
     def run(self) -> None:
         getattr(self, f"_run_{self._program['kind']}")()
 
-    def save_results(self, folder: Path, secrets: Mapping[str, str]) -> Summary | None:
+    def save_results(self, folder: Path, secrets: Mapping[str, str], is_cut_short: bool = False) -> None:
         """Saves the variables that the code has changed so far to `folder`."""
-        return self._recorder.save(folder, secrets) if self._recorder else None
+        self._recorder.save(folder, secrets, is_cut_short)
 
     def _run_cell(self) -> None:
         path = self._bundle / self._program["file"]
         linecache.getlines(str(path))  # so that a class's statement can be found when results are saved
         tree = ast.parse(path.read_text(encoding="utf-8"), str(path))
-        if self._recorder:
-            self._recorder.imports = [
-                each for each in ast.walk(tree) if isinstance(each, (ast.Import, ast.ImportFrom))
-            ]
+        self._recorder.imports = [
+            each for each in ast.walk(tree) if isinstance(each, (ast.Import, ast.ImportFrom))
+        ]
         last = tree.body[-1] if tree.body else None
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | self._program["flags"]
         parts: dict[str, Any] = {"exec": tree}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import functools
 import os
 import signal
 import sys
@@ -38,9 +39,11 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
             from ..distribute import main as distribute
 
             distribute.start()
-        loader.load(for_results=rank == 0, with_entropy=rank == 0 or is_distributed)
+        loader.load(with_entropy=rank == 0 or is_distributed)
         safe_points.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
-        saver = ResultSaver(lambda: loader.save_results(results, secrets), SaverFiles.beside(crash_dump))
+        saver = ResultSaver(
+            functools.partial(loader.save_results, results, secrets), SaverFiles.beside(crash_dump)
+        )
         saver.watch_for_stop()
         _run_code(loader)
         if os.getpid() != process:  # a child that the code forked has run to the end

@@ -30,7 +30,8 @@ _WRITERS = (
 
 
 class ResultSaver:
-    def __init__(self, write: Callable[[], object], files: SaverFiles) -> None:
+    def __init__(self, write: Callable[[bool], object], files: SaverFiles) -> None:
+        """Sets up the saver. `write` is told whether the code was cut short."""
         self._write, self._files, self._process = write, files, os.getpid()
         self._lock = _thread.RLock()  # a signal handler may interrupt the lock's holder
         self._saver: int | None = None  # the thread that has begun the save
@@ -78,7 +79,7 @@ class ResultSaver:
         if self._is_cut_short:  # flush first, since the process may not live through the save
             _flush_open_files()
         try:
-            self._write()
+            self._write(self._is_cut_short)
         finally:
             if self._is_cut_short or self._must_stop:
                 _flush_open_files(is_final=True)

@@ -104,15 +104,3 @@ def test_an_update_that_fails_half_way_is_undone():
     assert ours == {0: [1], 1: {"a": 1}, 2: b"ab"}
     apply.apply_updates(kernel, updates, {})
     assert ours == theirs
-
-
-@pytest.mark.slow
-def test_a_model_that_was_sharded_is_left_as_it_was_and_its_readers_are_told(notebook):
-    notebook.run("import torch\nmodel, freed = torch.nn.Linear(2, 2), torch.ones(9)\nweight = model.weight")
-    notebook.run(
-        "%%dtrain submit\nfrom torch.distributed.fsdp import fully_shard\n"
-        "torch.distributed.init_process_group('gloo'); fully_shard(model); steps = 3\n"
-        "freed.untyped_storage().resize_(0);"
-    )
-    assert notebook.value("type(model).__name__, model.weight is weight, steps") == ("Linear", True, 3)
-    assert "sharded over the ranks" in error_of(notebook, "model(torch.ones(2))")

@@ -207,10 +207,11 @@ def _compare_lists(before: list[Any], now: list[Any], altered: Container[int]) -
 
 def _apply(before: Any, edit: Edit) -> Any:
     result = before[: edit.removed] + edit.rest if type(before) is list else dict(before)
+    # Remove first, since a sharded parameter and the one that it replaced load as the same key.
+    for key in edit.removed if type(before) is dict else ():
+        result.pop(key, None)
     for key, member in edit.changed:
         result[key] = member
-    if type(before) is list:
+    if type(before) is list or edit.rest is None:
         return result
-    for key in edit.removed:
-        result.pop(key, None)
-    return result if edit.rest is None else {key: result[key] for key in edit.rest if key in result}
+    return {key: result[key] for key in edit.rest if key in result}

@@ -202,10 +202,17 @@ def move_new_tensors(values: Iterable[Any], known: Container[int]) -> None:
                     move(tensor, *devices)
         elif issubclass(type(value), torch.optim.Optimizer):
             for parameter, state in vars(value).get("state", {}).items():
-                for tensor in state.values() if torch.is_tensor(parameter) else ():
+                for tensor in (
+                    state.values() if torch.is_tensor(parameter) and isinstance(state, dict) else ()
+                ):
                     # An optimiser's step counter may stay on the CPU.
                     if torch.is_tensor(tensor) and (tensor.dim() or not tensor.is_cpu):
                         move(tensor, parameter.device)
+
+
+def overwrite_with(tensor: Any, elements: Any) -> None:
+    with sys.modules["torch"].inference_mode(tensor.is_inference()):
+        tensors.detached(tensor).copy_(elements)
 
 
 def move(tensor: Any, device: Any) -> None:

@@ -106,7 +106,8 @@ REDUCERS: dict[str, Reducer] = {
     "torch.Optimizer": tensors.reduce_optimizer,
     "torch.Generator": tensors.reduce_generator,
     **_all(
-        refuse(arrays.SHARDED, "Gather a full state dict on rank 0 and pull that, or save a checkpoint."),
+        # In a job's results, this applies only to what `changes/shards/` can't describe.
+        refuse(arrays.SHARDED, "Gather it in the cell, as with full_tensor() or a full state dict."),
         *("torch.DTensor", "torch.ShardedTensor", "torch.FullyShardedDataParallel", "torch.FSDPModule"),
         *("torch.FlatParameter", "torch.ZeroRedundancyOptimizer"),
     ),
