@@ -12,6 +12,7 @@ from ...capture.effects.written_paths import may_overlap
 from ...client.job_handle import JobHandle
 from ...errors import DTrainError, Refused
 from ...follower.returned_files import ReturnedFiles, return_files
+from ...runtime.changes.shards.index import SHARDS
 from ...runtime.changes.unavailable import Unavailable
 from ...snapshot import Claim, State
 from ...store.claims import read_claim, this_kernel, write_claim
@@ -120,6 +121,8 @@ def _describe_pull(handle: JobHandle, bound: BindResult, files: ReturnedFiles, i
         State.CANCELLED: ", as it was when it was cancelled",
     }.get(state, "")
     lines = [f"Pulled {' and '.join(filter(None, parts)) or 'nothing'} from job {handle.id}{when}."]
+    if when and (handle.folder.results / SHARDS).exists():
+        lines.append("Each rank saved its shards where it stopped, so they may be a training step apart.")
     if not in_place and _changed_in_place(handle).intersection(bound.names):
         lines.append("These are new objects, since this kernel does not have the ones that went out.")
     return "\n".join([*lines, *files.notes(handle.folder)])

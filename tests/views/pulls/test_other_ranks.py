@@ -30,7 +30,7 @@ def shift(value): return value + offset
     assert dtrain.get_job().result("meter", rank=1).seen == [1, 10]  # this process has no such class
 
 
-def test_what_a_rank_lacks_is_named(store, monkeypatch):
+def test_what_a_rank_lacks_is_named(project, store, monkeypatch):
     monkeypatch.setenv("KEY", SECRET)
     code = """
         rank = dtrain.rank()

@@ -77,6 +77,8 @@ whole = start.state_dict()
 new.load_state_dict({k: distribute_tensor(v, line, [Shard(0)]) if v.dim() else v for k, v in whole.items()})
 optimisers = [*map(train, (sharded, hybrid, both, flat, new)), train(wrapped, earlier)]
 state = sharded.state_dict()
+if rank == 0:
+    bias = sharded.head.bias.detach()
 norm = nn.utils.get_total_norm([each.grad for each in sharded.parameters()])
 
 half = fully_shard(half, mesh=line, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
@@ -119,7 +121,7 @@ expected, states = trained()
 nets = sharded, hybrid, both, flat, new, original
 for net, optimiser in zip(nets, optimisers):
     assert_same(net, optimiser, expected, states)
-assert flat is before and wrapped is original and optimisers[-1] is earlier
+assert bias.equal(sharded.head.bias) and flat is before and wrapped is original and optimisers[-1] is earlier
 assert sharded.head.weight is weight and view.equal(weight) and untrained.equal(start.head.bias)
 torch.testing.assert_close(dict(state), dict(expected.state_dict()))
 torch.testing.assert_close(norm, nn.utils.get_total_norm([each.grad for each in expected.parameters()]))

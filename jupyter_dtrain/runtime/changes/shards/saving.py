@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,7 @@ class ShardSaver:
             return
         with gc_paused():
             paths = find_paths(self._roots, self._values)
+        aliases = _paths_by_memory(paths)
         self._leave_out_large(paths, max_size + sum(each.stat().st_size for each in values.glob("*")), asked)
         records: list[PickledValue] = []
         shards, buffers = [], _Buffers(ShippedBytes(values))
@@ -68,12 +69,21 @@ class ShardSaver:
                 value.lost = "is sharded, and its shards are not plain tensors, so it did not come back"
             is_pulled = not value.is_parameter and not own.keys().isdisjoint(asked)
             is_saved = not value.lost and (not value.is_copy or is_pulled or self._rank == 0)
+            is_saved &= bool(own) or value.layout.count == 1  # without a path, it can't be matched
             record = PickledValue(str(value.number))
             items = {name: buffers.add(record, value, name) for name in value.items} if is_saved else {}
             variable = next((name for name in own if not name.startswith("<")), "")
             place = value.place if is_saved else None
             shards.append(
-                Shard(value.layout, place, value.ranges, items, dict(own.values()), variable, value.lost)
+                Shard(
+                    value.layout,
+                    place,
+                    value.ranges,
+                    items,
+                    aliases.get(_memory_of(value), {}),
+                    variable,
+                    value.lost,
+                )
             )
             records.append(record)
         folder = results / SHARDS / str(self._rank)
@@ -236,7 +246,7 @@ class _Buffers:
         entry = {"dtype": dtype_name(tensor), "shape": list(tensor.shape), "is_meta": tensor.is_meta}
         if tensor.is_meta or not tensor.numel():
             return entry
-        key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        key = _elements_of(tensor)
         size, item = tensor.numel() * tensor.element_size(), tensor.element_size()
         extent = self._extents.setdefault(
             key, Extent(tensor, size, chunks=functools.partial(_chunks, tensor))
@@ -249,6 +259,25 @@ class _Buffers:
 
     def find_copy(self, extent: Extent) -> tuple[str, int] | None:
         return self._shipped.find(extent, *self._places[extent]) if extent in self._places else None
+
+
+def _elements_of(tensor: Any) -> Hashable:
+    """Returns a key that is equal for tensors that view the same memory in the same way."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _memory_of(value: ShardedValue) -> Hashable:
+    local = value.items.get(TENSOR)
+    is_known = local is not None and tensors.is_plain(local)
+    return (value.layout.group, _elements_of(local)) if is_known else value
+
+
+def _paths_by_memory(paths: Mapping[ShardedValue, Paths]) -> dict[Hashable, dict[str, int]]:
+    """Pools the paths of a tensor and its aliases, so that a state dict that only rank 0 took is matched."""
+    pooled: dict[Hashable, dict[str, int]] = {}
+    for value, own in paths.items():
+        pooled.setdefault(_memory_of(value), {}).update(own.values())
+    return pooled
 
 
 def _can_be_read(item: Any) -> bool:
