@@ -147,8 +147,9 @@ class JobSpec(Shape):
     )
     pull: tuple[str, ...] = flag(
         "NAMES",
-        "Bind only these of rank 0's variables, and what shares objects with them. `none` leaves the kernel "
-        "and its folder untouched. Default: `all` for a cell or a function.",
+        "Bind only these of rank 0's variables, and what shares objects with them. The other ranks keep "
+        "them too, for `job.result`. `none` leaves the kernel and its folder untouched. Default: `all` for a "
+        "cell or a function.",
         parse=values.variable_name,
         kind="names",
         group="results",

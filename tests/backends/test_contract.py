@@ -234,6 +234,7 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project):
             {gate.code}
 
         saved = dtrain.checkpoint_dir() / "epoch"
+        attempt = dtrain.rank(), saved.exists()
         print("found", saved.exists() and saved.read_text())
         if not saved.exists():
             with dtrain.checkpoint():
@@ -246,6 +247,7 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project):
             time.sleep(600)
         """,
         retries=1,
+        pull="attempt",
     )
     until(lambda: job.logs().count("committed") == 2)
     stacks = command("stacks", job.id, check=backend.has_stacks)
@@ -255,6 +257,7 @@ def test_a_job_shows_its_stacks_loses_a_node_and_resumes(run, backend, project):
     for rank in (0, 1):
         assert re.findall("found .*", job.logs(rank)) == ["found False", "found 7"]
     assert "checkpoints/epoch" in job.artifacts()
+    assert job.result("attempt", rank="all") == [(0, True), (1, True)]
     assert staged_secrets(backend, job) == []
     until(lambda: not processes_of(job))
     job.delete()

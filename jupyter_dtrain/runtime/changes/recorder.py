@@ -12,11 +12,10 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..graph.introspection import kinds_of, module_vars
-from ..graph.reduction import RECEIVER, Invoke, Receiver, look_up
+from ..graph.reduction import Invoke, Receiver, look_up
 from ..protocol.environment import looks_secret
 from ..protocol.launch import SECRETS_VARIABLE
 from ..protocol.manifest import RETURNED
@@ -27,7 +26,6 @@ from .summary import Summary, folder_of
 
 if TYPE_CHECKING:
     from .baseline import Baseline
-    from .sender import JobSender
     from .shards.saving import ShardSaver
 
 _SHARDED_CLASSES = {
@@ -36,7 +34,6 @@ _SHARDED_CLASSES = {
     "torch.distributed.fsdp": "FullyShardedDataParallel",
     "torch.distributed._shard.sharded_tensor": "ShardedTensor",
 }
-_LARGEST_RETURN_VALUE = 1 << 20  # on other ranks, which would each send a copy of a model unasked
 _HIDDEN_IN_SCRIPT = re.compile(r"__\w+__")
 _HIDDEN_IN_NOTEBOOK = re.compile(r"__\w+__|_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out|get_ipython|exit|quit|open")
 
@@ -93,14 +90,21 @@ class Recorder:
 
     def _save_shards(
         self, results: Path, now: Mapping[str, Any], undo: contextlib.ExitStack, is_cut_short: bool
-    ) -> ShardSaver:
+    ) -> ShardSaver | None:
         from .baseline import Baseline
         from .shards.saving import ShardSaver
 
         modules = {f"<{name}>": module_vars(name) for name in self._manifest["own_modules"]}
         roots = {**now, **self._unbound, **self._sent_modules, **modules}
-        shards = ShardSaver(roots, self._baseline or Baseline({}), self._rank, undo, is_cut_short)
-        shards.write(results, self._values, self._manifest["max_size"], self._manifest["pull"])
+        try:
+            shards = ShardSaver(roots, self._baseline or Baseline({}), self._rank, undo, is_cut_short)
+            shards.write(results, self._values, self._manifest["max_size"], self._manifest["pull"])
+        except OSError:
+            raise
+        except Exception as error:  # as with other internals of torch; the pickler then refuses the values
+            undo.close()
+            print(f"The sharded values can't be saved: {error!r}", file=sys.stderr)
+            return None
         return shards
 
     def _save_changes(self, save: _Save, now: Mapping[str, Any]) -> None:
@@ -119,12 +123,11 @@ class Recorder:
         self._finish(save, self._with_libraries(summary)._replace(deleted=deleted, unchanged=unchanged))
 
     def _save_pulled(self, save: _Save, now: Mapping[str, Any]) -> None:
-        """Saves whole values, since a rank other than 0 has no baseline."""
         pulled = {name: now[name] for name in self._manifest["pull"] if name in now}
-        if set(self._manifest["pull"]) <= {RETURNED} and pulled.get(RETURNED) is None:
+        if set(self._manifest["pull"]) <= {RETURNED} and pulled.get(RETURNED) is None:  # nothing to keep
             return
         save.folder.mkdir(parents=True, exist_ok=True)
-        self._finish(save, self._save_values(save, self._with_globals(pulled, now)))
+        self._finish(save, self._save_values(save, pulled))
 
     def _finish(self, save: _Save, summary: Summary) -> None:
         missing = set(self._manifest["pull"]).difference(summary.assigned, summary.unchanged)
@@ -133,23 +136,6 @@ class Recorder:
         }
         problems = {**summary.problems, **undefined}
         summary._replace(problems=problems, bound=self._bound, has_other_ranks=True).write(save.folder)
-
-    def _with_globals(self, values: dict[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the variables, with the globals that are read by the job's own functions in them."""
-        from ..graph.source import global_names
-        from ..graph.walking import walk
-
-        shipped, new = set(map(id, self._receiver.definitions.values())), values
-        while new:
-            parts = walk(new.values(), enters=lambda part: id(part) not in shipped)
-            functions = (
-                each for key, each in parts.items() if type(each) is FunctionType and key not in shipped
-            )
-            codes = (each.__code__ for each in functions if each.__globals__ is self._namespace)
-            read = {name for code in codes for name in global_names(code).read}
-            new = {name: now[name] for name in sorted(read & now.keys() - values.keys())}
-            values = {**values, **new}
-        return values
 
     def _with_libraries(self, summary: Summary) -> Summary:
         """Returns the summary with the code's changes to imports, random generators and hook ids added."""
@@ -197,7 +183,9 @@ class Recorder:
             self._receiver, baseline, shipped, changes.replaced, save.shards, save.is_cut_short
         )
         if self._rank:
-            self._prepare_other_rank(sender, assigned)
+            from .other_ranks import values_to_send
+
+            assigned = values_to_send(assigned, sender, self._receiver)
         for module, name, value in _imported_objects(self.imports, assigned.values()):
             if id(value) not in sender.stand_ins:
                 sender.replace(value, Invoke(look_up, module, name))
@@ -207,20 +195,6 @@ class Recorder:
         max_size, asked = self._manifest["max_size"], self._manifest["pull"]
         writer = ChangeWriter(sender, baseline, {**known, **save.secrets}, max_size, asked)
         return writer.write(save.folder, self._values, self._before, assigned, changes)
-
-    def _prepare_other_rank(self, sender: JobSender, assigned: dict[str, Any]) -> None:
-        """Refers to the kernel's classes and functions, and leaves out a large return value."""
-        from ..graph.pickler import Pickler
-        from .reader import shipped_definition
-        from .unavailable import Unavailable
-
-        for token, each in self._receiver.definitions.items():
-            sender.replace(each, Invoke(shipped_definition, RECEIVER, token, each.__qualname__))
-        if Pickler(sender).record(RETURNED, assigned.get(RETURNED)).size > _LARGEST_RETURN_VALUE:
-            assigned[RETURNED] = Unavailable(
-                "The function returned more than 1 MiB, which only rank 0 keeps. "
-                "Assign the value to a global, and name that in --pull."
-            )
 
 
 def _has_sharded_objects() -> bool:

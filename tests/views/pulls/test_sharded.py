@@ -64,6 +64,7 @@ untrained = sharded.head.bias.detach()
 fully_shard(sharded.block, mesh=line), fully_shard(sharded, mesh=line)
 fully_shard(hybrid, mesh=mesh)
 parallelize_module(both.block, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+pending = both.block(torch.ones(5))  # torch has yet to wait for its all-reduce
 fully_shard(both, mesh=mesh["dp"])
 cpu = torch.device("cpu")
 flat.block = FSDP(flat.block, device_id=cpu)
@@ -125,6 +126,7 @@ assert bias.equal(sharded.head.bias) and flat is before and wrapped is original 
 assert sharded.head.weight is weight and view.equal(weight) and untrained.equal(start.head.bias)
 torch.testing.assert_close(dict(state), dict(expected.state_dict()))
 torch.testing.assert_close(norm, nn.utils.get_total_norm([each.grad for each in expected.parameters()]))
+torch.testing.assert_close(pending, start.block(torch.ones(5)))
 torch.testing.assert_close(list(half.parameters()), list(start.parameters()))
 for copied in job.result("sharded"), job.result("flat"), job.result("new", rank=3):
     assert type(copied) is Net
@@ -158,6 +160,7 @@ fully_shard(net), fully_shard(frozen)
 optimiser, large = train(net), ones(1 << 20, device_mesh=net.scale.device_mesh, placements=[Shard(0)])
 print("trained", flush=True)
 if rank == 0:
+    frozen.bias.grad = torch.ones_like(frozen.bias)
     net(x)
 __import__("time").sleep(600)
 """
@@ -172,6 +175,7 @@ __import__("time").sleep(600)
     notebook.run(
         "%dtrain pull", "assert_same(net, optimiser, *trained())\nassert frozen.weight.equal(before)"
     )
+    assert notebook.value("frozen.bias.grad") is None  # only rank 0 had its part
     assert "`large` is sharded, with 8,388,608 bytes in all" in error_of(notebook, "large + 1")
     assert sum(each.stat().st_size for each in store.folder(job.id).results.rglob("*.bin")) < 100_000
 

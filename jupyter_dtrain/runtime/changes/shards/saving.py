@@ -47,7 +47,6 @@ class ShardSaver:
         self._rank = rank
         self._values: dict[int, ShardedValue] = {}  # by the id of the tensor, and by their own
         self._tensors: list[Any] = []  # held so that the ids aren't reused
-        self._are_plain = False
         self.originals: dict[int, Token] = {}  # the kernel's tensor that each sharded one replaced, by id
         with gc_paused():
             self._find()
@@ -104,7 +103,7 @@ class ShardSaver:
 
     def reduce(self, tensor: object) -> Reduction:
         """Returns the reduction by which a sharded value loads as a whole one, or else NotImplemented."""
-        if self._are_plain and is_wrapper(tensor):
+        if is_wrapper(tensor):
             return itself, (unwrapped(tensor),)
         if not (value := self._values.get(id(tensor))):
             return NotImplemented
@@ -123,16 +122,12 @@ class ShardSaver:
         modules = [each for each in found if issubclass(type(each), torch.nn.Module)]
         if self._is_cut_short:
             self._avoid_blocked_streams()
-        # If torch's internals are not as expected, the models stay sharded, and the pickler refuses them.
-        with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
-            plain = PlainModules(undo)
-            plain.make(modules, [each for each in found if issubclass(type(each), torch.optim.Optimizer)])
-            self._undo.push(undo.pop_all())
-            self._are_plain = True
-            for parameter, value in plain.flattened.values():
-                self._add(parameter, value)
-            for state in plain.states:
-                self._add(state, state)
+        plain = PlainModules(self._undo)
+        plain.make(modules, [each for each in found if issubclass(type(each), torch.optim.Optimizer)])
+        for parameter, value in plain.flattened.values():
+            self._add(parameter, value)
+        for state in plain.states:
+            self._add(state, state)
         for tensor in (each for each in found if is_sharded_tensor(type(each))):
             self._add_tensor(tensor)
         modules = [each for each in modules if not is_wrapper(each) and "_buffers" in vars(each)]
