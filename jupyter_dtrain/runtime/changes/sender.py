@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..graph.reducers import arrays, mapped_files, tensors
 from ..graph.reducers.table import REDUCERS
-from ..graph.reduction import RECEIVER, Invoke, Reduction
 from ..graph.reduction import RECEIVER, Invoke, Reduction, itself
 from ..graph.reduction import Receiver as BaseReceiver
 from ..graph.sender import Reducer, Sender

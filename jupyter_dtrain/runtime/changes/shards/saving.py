@@ -30,6 +30,7 @@ from .paths import Paths, find_paths
 from .plain_modules import PlainModules, is_wrapper, unwrapped
 
 _SECONDS_FOR_THE_GPU = 5  # to run what was queued when the code was cut short
+_UNREADABLE = "is sharded, and its shards are not plain tensors, so it did not come back"
 
 
 class ShardSaver:
@@ -63,9 +64,9 @@ class ShardSaver:
         shards, buffers = [], _Buffers(ShippedBytes(values))
         for value in dict.fromkeys(self._values.values()):
             value.number, own = len(records), paths.get(value, {})
-            # `job.result` gives this rank's own copy of a pulled tensor. A parameter's copies are equal.
             if not all(map(_can_be_read, value.items.values())):
-                value.lost = "is sharded, and its shards are not plain tensors, so it did not come back"
+                value.lost = _UNREADABLE
+            # `job.result` gives this rank's own copy of a pulled tensor. A parameter's copies are equal.
             is_pulled = not value.is_parameter and not own.keys().isdisjoint(asked)
             is_saved = not value.lost and (not value.is_copy or is_pulled or self._rank == 0)
             is_saved &= bool(own) or value.layout.count == 1  # without a path, it can't be matched
@@ -140,7 +141,7 @@ class ShardSaver:
             if id(tensor) not in self._values:
                 value = describe(tensor, self._rank, self._is_cut_short)
                 if value.requires_grad and tensor.is_leaf and tensor.grad is not None:
-                    value.gradient = self._add_tensor(tensor.grad)
+                    value.gradient = self._add_tensor(tensor.grad) or _unreadable_like(value)
                 self._add(tensor, value)
         return self._values.get(id(tensor))
 
@@ -273,6 +274,12 @@ def _paths_by_memory(paths: Mapping[ShardedValue, Paths]) -> dict[Hashable, dict
     for value, own in paths.items():
         pooled.setdefault(_memory_of(value), {}).update(own.values())
     return pooled
+
+
+def _unreadable_like(value: ShardedValue) -> ShardedValue:
+    other = value.with_items({})
+    other.lost = _UNREADABLE
+    return other
 
 
 def _can_be_read(item: Any) -> bool:
