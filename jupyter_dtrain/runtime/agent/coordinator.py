@@ -29,6 +29,7 @@ class Coordinator:
         self._lock = threading.Lock()
         self._connections: dict[int, PeerConnection] = {}
         self._peers: dict[int, Message] = {}
+        self._disks: dict[int, object] = {}
         self._joined: set[int] = set()  # nodes that have joined the Ray or Dask cluster
         self._ranks_ended: set[int] = set()
         self._done: set[int] = set()
@@ -74,10 +75,12 @@ class Coordinator:
     def _receive(self, node: int, message: Message) -> None:
         if message["kind"] == "ready":
             self._peers[node] = {"address": message["address"], "port": message["port"]}
+            self._disks[node] = message.get("disks")
             if self._peers.keys() == self._all_nodes:
                 if len(self._all_nodes) > 1:  # use the address at which node 0's peers reached it
                     self._peers[0]["address"] = self._connections[1].own_address
-                self._broadcast("peers", peers=[self._peers[index] for index in sorted(self._peers)])
+                peers, disks = ([each[node] for node in sorted(each)] for each in (self._peers, self._disks))
+                self._broadcast("peers", peers=peers, disks=disks)
         elif message["kind"] == "joined":
             self._joined.add(node)
             if self._joined == self._all_nodes:

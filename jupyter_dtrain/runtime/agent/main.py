@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..checkpoints import commit_protocol
 from ..frameworks.env import Peer, RankInfo
 from ..output.console import ConsolePrinter
+from ..protocol import disks
 from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
 from ..protocol.launch import IDENTITY_VARIABLE, TOKEN_VARIABLE, Launch
@@ -98,10 +99,16 @@ class Agent:
             setup = self._set_up(processes, workspace)
             if self._uploader:
                 self._uploader.start_syncing(workspace.written)
-            self._rendezvous(coordinator, port)
+            own_disks = None
+            if self._launch.distributed:
+                workspace.copy_for(self._launch.ranks_of(args.node))
+                own_disks = disks.describe_node(args.folder, processes.scratch)
+            self._rendezvous(coordinator, port, own_disks)
             procs = range(self._launch.nodes[args.node].procs)
             infos = [RankInfo(self._launch, self._peers, args.node, local_rank) for local_rank in procs]
             env = {**self._interface_variables(), **setup.env, **ranks.channel}
+            if self._launch.distributed:
+                env.update(disks.variables(self._launch, self._received["peers"]["disks"]))
             if self._launch.forms_cluster:
                 env.update(self._form_cluster(context, coordinator, setup, env))
             if setup.launcher:
@@ -184,9 +191,9 @@ class Agent:
             raise Stopped from None
         return setup
 
-    def _rendezvous(self, coordinator: PeerConnection, port: ReservedPort) -> None:
+    def _rendezvous(self, coordinator: PeerConnection, port: ReservedPort, own_disks: object) -> None:
         self._events.write("node", state="ready")
-        coordinator.send("ready", address=coordinator.own_address, port=port.number)
+        coordinator.send("ready", address=coordinator.own_address, port=port.number, disks=own_disks)
         self._control.wait_for_peers(lambda: bool(self._peers), "not all nodes turned up")
 
     def _form_cluster(

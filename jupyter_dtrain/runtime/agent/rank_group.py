@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -17,7 +18,14 @@ from ..changes.summary import Summary
 from ..frameworks.env import RankInfo, rank_variables
 from ..protocol.events import SECONDARY
 from ..protocol.launch import FINISHED
-from ..protocol.rank_channel import CHANNEL_VARIABLE, LAST_CHANCE, LONGEST_REPORT, STOPPING, SaverFiles
+from ..protocol.rank_channel import (
+    CHANNEL_VARIABLE,
+    LAST_CHANCE,
+    LONGEST_REPORT,
+    REPEATS_VARIABLE,
+    STOPPING,
+    SaverFiles,
+)
 from ..system import machine
 from ..system.processes import in_background, send_signal
 from .context import NodeContext
@@ -49,12 +57,17 @@ class RankGroup:
     ) -> None:
         self._slots = slots
         for info in infos:
-            paths = (self._bundle, self._workspace.root, self._results, self._crash_dump(info.rank))
-            command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
             slot = slots.get(info.rank)
             own = {**env, **(slot.env if slot else {}), **rank_variables(info)}
+            root, cwd = str(self._workspace.root), str(self._workspace.cwd)
+            if repeats := info.launch.distributed and info.rank > 0:
+                in_copy = functools.partial(self._workspace.in_copy, info.rank)
+                own = {**{name: in_copy(value) for name, value in own.items()}, REPEATS_VARIABLE: "1"}
+                root, cwd = in_copy(root), in_copy(cwd)
+            paths = (self._bundle, root, self._results, self._crash_dump(info.rank))
+            command = [python, str(self._bundle / "lib"), "rank", *map(str, paths)]
             process = self.started[info.rank] = self._running[info.rank] = self._processes.start(
-                command, self._workspace.cwd, own, info.rank, slot.descriptors if slot else ()
+                command, Path(cwd), own, info.rank, slot.descriptors if slot else (), is_muted=repeats
             )
             if slot:
                 in_background(self._stop_if_revoked, slot, info.rank, process)
@@ -140,6 +153,7 @@ class RankGroup:
             name = signal.Signals(-code).name
             self._events.warn(f"Rank {rank} finished, and then crashed on exit ({name}).")
             return "succeeded"
+        self._log_last_lines(rank)
         out_of_memory = machine.out_of_memory_kills() > self._memory_kills
         describer = FailureDescriber(self._bundle, self._workspace.root, self._masker)
         output = self._processes.last_output(self.started[rank]) if may_explain_itself(code) else ""
@@ -148,6 +162,15 @@ class RankGroup:
             failure[SECONDARY] = True
         self._on_failure(rank=rank, **failure)
         return "failed"
+
+    def _log_last_lines(self, rank: int) -> None:
+        """Logs the end of a muted rank's output, which may say why it died."""
+        from ..diagnostics.error_patterns import last_lines
+
+        process, muted = self.started[rank], self._processes.muted
+        lines = last_lines(self._processes.last_output(process)) if process in muted else []
+        if lines and process in muted:  # the wait for its output may have unmuted it
+            self._events.write("log", rank=rank, text="\n".join([*lines, ""]))
 
     def _receive(self, message: dict[str, Any]) -> None:
         kind = message.pop("kind")

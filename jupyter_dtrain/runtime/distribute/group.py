@@ -7,6 +7,7 @@ import functools
 import os
 import pickle
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,10 +33,11 @@ class OutOfStepError(DTrainError):
 
 
 class Group:
-    """Connects all ranks of the job. Each must make the same calls in the same order."""
+    """Connects all ranks of the job, or those in `ranks`. Each must make the same calls in the same order."""
 
-    def __init__(self, name: str) -> None:
-        self.rank, self.size = int(os.environ["DTRAIN_RANK"]), int(os.environ["DTRAIN_WORLD_SIZE"])
+    def __init__(self, name: str, ranks: Sequence[int] = ()) -> None:
+        rank, size = self._in_job = int(os.environ["DTRAIN_RANK"]), int(os.environ["DTRAIN_WORLD_SIZE"])
+        self.rank, self.size = (ranks.index(rank), len(ranks)) if ranks else (rank, size)
         self._name = name
         self._backends: dict[str, Any] = {}
 
@@ -87,7 +89,7 @@ class Group:
     def _backend(self, device: Any) -> Any:
         kind = "nccl" if _takes_nccl(device) else "gloo"
         if kind not in self._backends:
-            store = dist.PrefixStore(f"dtrain/{self._name}/{kind}", _store(self.rank, self.size))
+            store = dist.PrefixStore(f"dtrain/{self._name}/{kind}", _store(*self._in_job))
             if kind == "nccl":
                 options = dist.ProcessGroupNCCL.Options()
                 options._timeout = _NO_TIMEOUT

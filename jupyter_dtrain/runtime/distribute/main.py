@@ -6,6 +6,7 @@ import time
 
 from . import by_hand, generators, own_gpus, state
 from .agreement import main as agreement
+from .effects import main as effects
 from .loading import main as loading
 
 _SECONDS_FOR_RANK_0 = 5
@@ -19,6 +20,7 @@ def start() -> None:
     agreement.start()
     loading.start()
     by_hand.watch()
+    effects.start()
 
 
 def let_rank_0_fail_first(rank: int) -> None:
@@ -32,4 +34,5 @@ def let_rank_0_fail_first(rank: int) -> None:
 
 def finish() -> None:
     """Runs on every rank once the code has ended without an error, before the results are saved."""
+    effects.finish()
     state.stop()

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 CHANNEL_VARIABLE = "DTRAIN_CHANNEL"
 NO_NCCL_VARIABLE = "DTRAIN_NO_NCCL"  # set where ranks share a GPU or have MIG slices, which NCCL refuses
+REPEATS_VARIABLE = "DTRAIN_REPEATS"  # set in a distributed job's ranks but rank 0, whose effects they repeat
+UNMUTE = "\ufdd0"  # a noncharacter; once a rank that repeats has printed it, its output is logged
 LONGEST_REPORT = 1 << 20
 
 DUMP_SIGNAL = signal.SIGURG  # asks for a stack dump; little else uses it, and by default it is ignored
@@ -56,7 +58,13 @@ def in_job() -> bool:
     return os.path.exists(os.environ.get(CHANNEL_VARIABLE, ""))
 
 
+def is_repeating() -> bool:
+    return REPEATS_VARIABLE in os.environ
+
+
 def report(kind: str, **fields: Any) -> None:
+    if kind == "metrics" and is_repeating():
+        return
     connection, lock = _connection()
     rank = int(os.environ.get("DTRAIN_RANK", 0))
     line = json.dumps({"kind": kind, "rank": rank, **fields}).encode() + b"\n"

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import DTrainError
-from ..distribute import state
 from ..distribute.by_hand import take_over
 from ..frameworks import safe_points
 from ..frameworks.process_groups import own_rank, ranks_on_this_node, spawned_group
@@ -96,8 +95,7 @@ def log(step: float | None = None, **metrics: Any) -> None:
     values = {name: _number(name, value) for name, value in metrics.items()}
     at = None if step is None else _number("step", step)
     if rank_channel.in_job():
-        if not (state.is_in_step() and own_rank()):  # ranks in step would repeat rank 0's numbers
-            rank_channel.report("metrics", rank=own_rank(), step=at, values=values)
+        rank_channel.report("metrics", rank=own_rank(), step=at, values=values)
         if at is not None:
             safe_points.start(Path(os.environ.get(OUTPUT_VARIABLE, ""), CHECKPOINTS))
             safe_points.note_report(values, at)

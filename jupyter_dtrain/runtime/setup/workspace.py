@@ -17,7 +17,8 @@ from ..protocol.folder_notes import NOTES, FolderNotes
 from ..protocol.launch import CHECKPOINTS, ROOT
 from ..protocol.manifest import read_manifest
 from ..protocol.output_paths import OUTPUT_NAME, redirected
-from ..system.files import copy_file, files_under, make_writable
+from ..system.files import copy_file, files_under, make_writable, write_atomically
+from . import rank_folders
 
 ABOVE = "_parent"  # stands for ".." in the names of artifacts
 
@@ -52,6 +53,7 @@ class Workspace:
         self._with_literals = [self.root / name for name in manifest.get("with_literals", ())]
         self._started_at: int | None = None
         self._notes: FolderNotes | None = None
+        self._repeats = False  # all of the node's ranks repeat rank 0, which is on another node
 
     def place_of(self, path: str) -> Path:
         return Path(os.path.normpath(self.cwd / path))
@@ -73,6 +75,19 @@ class Workspace:
         for folder in (self.cwd, self.output, *self._folders):
             folder.mkdir(parents=True, exist_ok=True)
 
+    def copy_for(self, ranks: range) -> None:
+        """Gives each of these ranks of a distributed job, except rank 0, its own copy of the folders."""
+        self._repeats = 0 not in ranks
+        rank_folders.create(self._folder, ranks, self.checkpoints)
+        for rank, path in itertools.product(filter(None, ranks), self._with_literals):
+            if (copy := Path(self.in_copy(rank, str(path)))).is_file():
+                places = {str(self.cwd): self.in_copy(rank, str(self.cwd))}
+                write_atomically(copy, replace_paths(path.read_bytes(), places), path.stat().st_mode)
+
+    def in_copy(self, rank: int, text: str) -> str:
+        """Returns the text with its paths into the node's folders replaced by those into the rank's copy."""
+        return rank_folders.moved(text, self._folder, rank_folders.folder_of(rank, self._folder))
+
     def note_start(self, env: Mapping[str, str]) -> None:
         """Marks the moment after which any change to a file counts as the code's."""
         self._home = Path(env.get("HOME") or os.path.expanduser("~"))
@@ -82,6 +97,8 @@ class Workspace:
 
     def written(self) -> dict[Path, Path]:
         """Returns the new and changed files, by the names that `collect` gives them."""
+        if self._has_only_repeated():
+            return {}
         in_output = set(files_under(self.output))
         found = {"output" / self._name_of(path): path for path in in_output if not self._is_unchanged(path)}
         for name, entry in entries_in(self._packed).items():
@@ -98,7 +115,7 @@ class Workspace:
         It leaves out the checkpoint files named in `stored`, which the checkpoint store already has.
         """
         left_out = {Path("output", CHECKPOINTS, name) for name in stored}
-        for folder in (self._work, self.output):
+        for folder in (self._work, self.output, self._folder / rank_folders.COPIES):
             make_writable(folder)
         written = self.written()
         self._write_notes(into / NOTES, written.values())
@@ -113,8 +130,11 @@ class Workspace:
             kept = into / name
             kept.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(str(path), kept)
-        for folder in (self._work, self.output, self.copies):
+        for folder in (self._work, self.output, self.copies, self._folder / rank_folders.COPIES):
             shutil.rmtree(folder, ignore_errors=True)
+
+    def _has_only_repeated(self) -> bool:
+        return self._repeats and not (self._folder / rank_folders.REJOINED).exists()
 
     def _write_notes(self, file: Path, written: Iterable[Path]) -> None:
         work = {path for path in written if self.holds(path)}
@@ -126,7 +146,7 @@ class Workspace:
             file.write_text(json.dumps(notes), encoding="utf-8")
 
     def _written_elsewhere(self, patterns: Iterable[str]) -> Iterator[tuple[Path, Path]]:
-        if self._started_at is None:
+        if self._started_at is None or self._has_only_repeated():
             return
         with contextlib.suppress(OSError):
             for link in self._data_links:

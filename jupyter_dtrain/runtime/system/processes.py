@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ..protocol.events import EventWriter
+from ..protocol.rank_channel import UNMUTE
 from . import reaper
 from .log_masking import Masker, read_masked
 
@@ -27,7 +28,7 @@ class Processes:
         self._mark = os.urandom(8).hex()
         self._readers: dict[subprocess.Popen[bytes], threading.Thread] = {}
         self._last_output: dict[subprocess.Popen[bytes], str] = {}
-        self.muted: set[subprocess.Popen[bytes]] = set()  # processes whose output is no longer logged
+        self.muted: set[subprocess.Popen[bytes]] = set()  # processes whose output is not logged
         short = len(tempfile.gettempdir()) <= _LONGEST_SCRATCH
         self.scratch = Path(tempfile.mkdtemp(prefix="dtrain-", dir=None if short else "/tmp"))
         mark = f"{reaper.MARK_VARIABLE}={self._mark}"
@@ -46,6 +47,7 @@ class Processes:
         env: Mapping[str, str],
         rank: int | None = None,
         descriptors: Sequence[int] = (),
+        is_muted: bool = False,
     ) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
             command,
@@ -58,6 +60,8 @@ class Processes:
             start_new_session=True,
         )
         self._tell_reaper(f"+{process.pid}")
+        if is_muted:
+            self.muted.add(process)
         self._readers[process] = in_background(self._log_output, process, rank)
         in_background(self._wait_for, process)
         return process
@@ -81,7 +85,10 @@ class Processes:
         with process.stdout:
             for text in read_masked(process.stdout.fileno(), self._masker):
                 self._last_output[process] = (self._last_output.get(process, "") + text)[-_LAST_OUTPUT:]
-                if process not in self.muted:
+                if process in self.muted and UNMUTE in text:
+                    self.muted.discard(process)
+                    text = text.partition(UNMUTE)[2]
+                if text and process not in self.muted:
                     self._events.write("log", rank=rank, text=text)
 
     def _wait_for(self, process: subprocess.Popen[bytes]) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from ...distribute.state import is_in_step
 from ...frameworks.process_groups import own_rank
 from ...protocol import rank_channel
 from ...protocol.events import FROM_LIBRARY
@@ -67,8 +66,6 @@ def report(
     numbers = [(name, number) for name, number in found if number is not None]
     renames = [(str(old)[:_LONGEST_NAME], new[:_LONGEST_NAME]) for old, new in (renamed or {}).items()]
     common = {"rank": own_rank(), "step": _number(step), "origin": origin}
-    if is_in_step() and own_rank():  # all ranks have the same values, and each had to read them
-        return
     for start in range(0, len(numbers), _NAMES_A_REPORT):
         part = slice(start, start + _NAMES_A_REPORT)
         extra = {"renamed": dict(renames[part])} if renames else {}

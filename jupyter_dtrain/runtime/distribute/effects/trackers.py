@@ -1,0 +1,135 @@
+"""Keeps the ranks that repeat rank 0 from starting runs of their own in trackers, and from uploading."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+from typing import Any
+
+from ...protocol.rank_channel import is_repeating
+from ...system.import_hooks import when_imported
+from .. import state
+from . import callers, files, places
+from .turns import Turn
+from .wrapping import Call, wrap
+
+_SWITCHES = {"WANDB_MODE": "disabled", "NEPTUNE_MODE": "debug", "CLEARML_OFFLINE_MODE": "1"}
+_MLFLOW_READS = ("download_", "load_")  # each rank needs the files
+_MLFLOW_LOGS = ("log_", "set_", "update_", "delete_")  # nothing needs their results
+_HUB_CHANGES = ("create_", "upload_", "preupload_", "delete_", "update_")
+
+
+def start() -> None:
+    for module, name in (("client", "MlflowClient"), ("_tracking_service.client", "TrackingServiceClient")):
+        when_imported(f"mlflow.tracking.{module}", functools.partial(_wrap_mlflow, name))
+    when_imported("mlflow.models.model", lambda module: wrap(module.Model, "log", _for_all_ranks))
+    when_imported("huggingface_hub.hf_api", _wrap_hub)
+    for package in ("tensorboard.summary.writer", "tensorboardX"):
+        when_imported(f"{package}.event_file_writer", _wrap_tensorboard)
+    if is_repeating():
+        earlier = {name: os.environ.get(name) for name in _SWITCHES}
+        os.environ.update(_SWITCHES)
+        state.on_stop(functools.partial(_restore, earlier))
+        when_imported("wandb", lambda wandb: _disable(wandb, "init", mode="disabled"))
+        when_imported("wandb", lambda wandb: wrap(wandb, "login", lambda call: is_repeating() or call()))
+        when_imported("neptune_scale", lambda neptune: _disable(neptune.Run, "__init__", mode="disabled"))
+        when_imported("neptune", _disable_neptune)
+        when_imported("comet_ml", _disable_comet)
+
+
+def _restore(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        os.environ.pop(name, None)
+        if value is not None:
+            os.environ[name] = value
+
+
+def _disable(owner: Any, name: str, **switches: object) -> None:
+    """Gives the function these arguments, which take precedence over the code's own and over variables."""
+
+    def handler(call: Call) -> Any:
+        call.kwargs.update(switches if is_repeating() else {})
+        return call()
+
+    wrap(owner, name, handler)
+
+
+def _disable_neptune(neptune: Any) -> None:
+    for name in ("Run", "Model", "ModelVersion", "Project"):  # `init_run` is another name for `Run`
+        if hasattr(neptune, name):
+            _disable(getattr(neptune, name), "__init__", mode="debug")
+
+
+def _disable_comet(comet: Any) -> None:
+    def start(call: Call) -> Any:
+        if is_repeating():
+            call.kwargs.update(experiment_config=comet.ExperimentConfig(disabled=True))
+        return call()
+
+    wrap(comet, "start", start)
+    for name in ("Experiment", "ExistingExperiment", "OfflineExperiment"):
+        if hasattr(comet, name):
+            _disable(getattr(comet, name), "__init__", disabled=True)
+
+
+def _wrap_tensorboard(module: Any) -> None:
+    def handler(call: Call) -> Any:
+        """Moves the other ranks' events out of a shared folder. A thread writes them, which can't wait."""
+        folder = os.fspath(call.argument(1, "logdir"))
+        place, elsewhere = os.path.realpath(folder), call.replacing(1, "logdir", files.scratch_path("events"))
+        if "://" in folder:
+            return (elsewhere if is_repeating() else call)()
+        if turn := files.turn_at(place, by_any_library=True):
+            return turn.take(call, elsewhere)
+        return call()
+
+    wrap(module.EventFileWriter, "__init__", handler)
+
+
+def _wrap_mlflow(class_name: str, module: Any) -> None:
+    def connect(call: Call) -> Any:
+        """Lets rank 0 go first, since the first client creates the store."""
+        if not callers.may_wait():
+            return call()
+        turn = Turn(places.world(), None, "calls a service")
+        turn.take(call)
+        with state.local_work():
+            return None if turn.is_mine else call()
+
+    if client := getattr(module, class_name, None):
+        wrap(client, "__init__", connect)
+        for name in _methods_of(client):
+            if name.startswith(_MLFLOW_LOGS):
+                wrap(client, name, _on_rank_0)
+            elif not name.startswith(_MLFLOW_READS):  # if the store is a file, only rank 0's has the run
+                wrap(client, name, _for_all_ranks)
+
+
+def _wrap_hub(module: Any) -> None:
+    api = getattr(module, "api", None)
+    for name in _methods_of(module.HfApi):
+        if name.startswith(_HUB_CHANGES):
+            wrap(module.HfApi, name, _for_all_ranks)
+            if api and inspect.ismethod(vars(module).get(name)):
+                setattr(module, name, getattr(api, name))
+
+
+def _methods_of(cls: type) -> list[str]:
+    return [
+        name for name, value in vars(cls).items() if inspect.isfunction(value) and not name.startswith("_")
+    ]
+
+
+def _on_rank_0(call: Call) -> Any:
+    if is_repeating():
+        return None
+    with state.local_work():
+        return call()
+
+
+def _for_all_ranks(call: Call) -> Any:
+    """Makes the call on rank 0. The other ranks get its result, if they are in step."""
+    if callers.may_wait():
+        return Turn(places.world(), None, "calls a service").take(call)
+    return _on_rank_0(call)

@@ -1,0 +1,133 @@
+"""Lets one rank make a call for all that would make the same one, while the others wait for its outcome."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ...setup import rank_folders
+from ...setup.rank_folders import Changes
+from .. import state
+from . import callers, places
+
+if TYPE_CHECKING:
+    from ..group import Group
+
+# The shared files that were opened for writing, and that the writing rank may not have closed yet.
+_unsettled: dict[str, Callable[[], Any]] = {}
+
+
+class Turn:
+    def __init__(self, group: Group, key: object, purpose: str = "writes a file") -> None:
+        """Waits for all ranks of the group. Of those that have the same `key`, the first makes the call."""
+        self._group, self._purpose = group, purpose
+        self._waits = not callers.is_irregular()
+        self.maker = self.exchange(key).index(key) if self._waits else 0
+        self.is_mine = self.maker == group.rank
+
+    def exchange(self, value: object = None) -> list[Any]:
+        if not self._waits:
+            return [value if self.is_mine else None]
+        return self._group.exchange(self._purpose, value)
+
+    def take(self, call: Callable[[], Any], instead: Callable[[], Any] | None = None) -> Any:
+        """Makes the call on one rank, whose error is raised on all.
+
+        The other ranks return the result of `instead`, or else a copy of the call's result.
+        """
+        result, error = None, None
+        # With `instead` all ranks do the same work, in which they may exchange data.
+        with callers.as_one_call(), contextlib.nullcontext() if instead else state.local_work():
+            try:
+                result = call() if self.is_mine else instead and instead()
+            except Exception as raised:
+                error = raised
+        own = (_pickled(None if instead else result), error and _portable(error)) if self.is_mine else None
+        copy, failure = self.exchange(own)[self.maker] or (None, None)
+        if failure and not self.is_mine:
+            raise pickle.loads(failure)
+        if error:
+            raise error
+        return result if self.is_mine or instead or not copy else pickle.loads(copy)
+
+
+def once_on_machine(
+    key: str, purpose: str, call: Callable[[], Any], instead: Callable[[], Any] | None = None
+) -> Any:
+    """Makes the call on one rank of this machine. The others then repeat what it did to its own folder."""
+    own = places.own_folder
+    turn = Turn(places.machine(), key.replace(f"{own}/", "\0"), purpose)
+    with state.local_work():
+        before = rank_folders.listing(own) if turn.is_mine else {}
+    try:
+        return turn.take(call, instead)
+    finally:
+        with state.local_work():
+            changes = Changes.between(before, rank_folders.listing(own)) if turn.is_mine else None
+            if (changes := turn.exchange(changes)[turn.maker]) and not turn.is_mine:
+                rank_folders.apply(changes, places.folders[turn.maker], own)
+        turn.exchange()
+
+
+def note_open(place: str, file: object) -> None:
+    """Notes that a shared file was opened for writing. `file` is its Python object, or a descriptor."""
+    _unsettled[place] = (lambda: None) if isinstance(file, int) else weakref.ref(file)
+
+
+def has_unsettled() -> bool:
+    return bool(_unsettled)
+
+
+def settle(place: str) -> None:
+    """Waits, before a read of a shared file, until the rank that writes it has got to this line too."""
+    if (
+        place in _unsettled
+        and callers.is_asked_for(place, by_any_library=True)
+        and not callers.is_irregular()
+    ):
+        group = places.sharers_of(place)
+        written = [name for name in _unsettled if places.sharers_of(name) is group]
+        still_open = [index for index, name in enumerate(written) if _is_open(_unsettled[name]())]
+        # The garbage collector may have closed a file on only some of the ranks.
+        kept = set().union(*group.exchange("reads a file", still_open))
+        for index in set(range(len(written))) - kept:
+            del _unsettled[written[index]]
+
+
+def _is_open(file: Any) -> bool:
+    with contextlib.suppress(ValueError):  # the file was detached
+        return not getattr(file, "closed", not file)
+    return False
+
+
+def _pickled(value: object) -> bytes | None:
+    """Returns the value's pickle, or None if that can't be made or loaded."""
+    with contextlib.suppress(Exception):
+        pickle.loads(content := pickle.dumps(value))
+        return content
+    return None
+
+
+def _portable(error: Exception) -> bytes | None:
+    """Returns the error's pickle, or else that of an error with its message and the nearest class."""
+    plain = (_BareError(kind, str(error)) for kind in type(error).__mro__)
+    return next(filter(None, map(_pickled, (error, *plain))))
+
+
+class _BareError:
+    """Loads as an error whose `__init__` is never called, since that may take other arguments."""
+
+    def __init__(self, kind: type, message: str) -> None:
+        self._arguments = kind, message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_error, self._arguments
+
+
+def _new_error(kind: Any, message: str) -> object:
+    error = kind.__new__(kind)
+    error.args = (message,)
+    return error
