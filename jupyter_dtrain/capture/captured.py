@@ -33,7 +33,7 @@ from .kernel.settings import GENERATORS, KernelSettings, Setting
 from .libraries.calls import LibraryCall, has_library, library_calls
 from .libraries.earlier_cells import set_up_in_kernel
 from .programs import Options, Program
-from .rank_signs import rank_signs
+from .rank_signs import leaves_ranks_to_trainer, rank_signs
 from .receipt import Receipt
 from .sweeps.grid import Grid
 from .tokens import list_originals
@@ -129,6 +129,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     references = frozenset(prefix for name in collector.references for prefix in _prefixes(name))
     needed = {name: collector.value_of(name) for name in names if name not in collector.optional}
     watched, words = collector.sender.watched.values(), collector.words_in_code
+    signs = list(rank_signs(collector))
     return Captured(
         packages=frozenset({*collector.modules.packages, *_named_by_strings(references, words)}),
         references=references,
@@ -149,6 +150,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             "outputs_in_argv": output_paths.given_in(process["argv"]),
             "cwd": in_bundle(files.cwd),
             "path": list(map(in_bundle, path)),
+            "leaves_ranks_to_trainer": leaves_ranks_to_trainer(signs),
             "commands_train": has_library(collector.packages_of_commands),
             "preload": _preloads(entry),
             "modules": list(collector.loaded),
@@ -176,7 +178,7 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             *per_process_state.per_process_variables(needed, history, collector.namespace),
         ),
         words_in_code=frozenset(words),
-        rank_sign=next(rank_signs(collector), ""),
+        rank_sign=next(iter(signs), ""),
         grid=entry.grid,
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .code.env_reads import Reads
 from .collector import Collector
@@ -29,7 +29,13 @@ _VARIABLE = re.compile(
     r"((LOCAL|GLOBAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|NNODES|DTRAIN_((LOCAL_)?RANK|WORLD_SIZE|NODE|ROLE)"
     r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS)|(OMPI_COMM_WORLD|PMIX?)_(LOCAL_)?(RANK|SIZE)|CLUSTER_SPEC"
 )
+_USES_TRAINER = re.compile(r"uses (\w*transformers|trl|\w*lightning)\..*(Trainer|Arguments|Config|CLI)")
 _LAUNCHER = re.compile(r"torchrun|accelerate launch|deepspeed --|\S*python\S* -m torch\.distributed")
+
+
+def leaves_ranks_to_trainer(signs: Sequence[str]) -> bool:
+    """Returns whether the only `rank_signs` are those of Hugging Face's or Lightning's `Trainer`."""
+    return bool(signs) and all(map(_USES_TRAINER.fullmatch, signs))
 
 
 def rank_signs(collector: Collector) -> Iterator[str]:

@@ -91,3 +91,13 @@ def test_arguments_are_followed_through_values_and_functions(notebook):
         "tester = L.Trainer(devices=1, num_nodes=1)\ntester.test(0)",
     ):
         assert not refusal(notebook, code), code
+
+
+def test_only_code_that_leaves_its_ranks_to_a_trainer_starts_them_alike(notebook):
+    def starts_alike(code):
+        return notebook.pack(IMPORTS + code).manifest["leaves_ranks_to_trainer"]
+
+    assert starts_alike("L.Trainer()") and starts_alike(
+        "transformers.Trainer(0, transformers.TrainingArguments())"
+    )
+    assert not any(map(starts_alike, ["0", "Accelerator()", "import os\nL.Trainer(), os.environ['RANK']"]))

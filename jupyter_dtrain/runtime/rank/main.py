@@ -39,7 +39,8 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
             from ..distribute import main as distribute
 
             distribute.start()
-        loader.load(with_entropy=rank == 0 or is_distributed)
+        starts_alike = not is_distributed and _seed_alike_for_trainer(loader)
+        loader.load(with_entropy=rank == 0 or is_distributed or starts_alike)
         safe_points.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
         saver = ResultSaver(
             functools.partial(loader.save_results, results, secrets), SaverFiles.beside(crash_dump)
@@ -72,6 +73,21 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         signal.alarm(_SECONDS_TO_EXIT)
         return 1
     return 0
+
+
+def _seed_alike_for_trainer(loader: Loader) -> bool:
+    """Gives a trainer's ranks one random state, and returns whether it did.
+
+    An unseeded split would otherwise make each rank train on the others' test rows.
+    """
+    if not loader.leaves_ranks_to_trainer:
+        return False
+    from ..distribute import generators
+    from ..libraries.worlds.shape import is_one_of_several_ranks
+
+    if has_peers := is_one_of_several_ranks():
+        generators.seed_alike()
+    return has_peers
 
 
 def _run_code(loader: Loader) -> None:

@@ -34,7 +34,7 @@ def adapt_trainer(module: Any) -> None:
         if f"{package}.cli" in sys.modules and given.get("num_nodes") == 1:
             del given["num_nodes"]  # LightningCLI passes every default
         # Lightning advises a trainer of one device for testing, so only its `fit` is an error.
-        if is_for_one_process(given, shape) and "strategy" not in given and not is_rehearsal():
+        if is_for_one_process(given, shape) and "strategy" not in given:
             original_init(trainer, *args, **kwargs)
             return
         original_init(trainer, *args, **_fitted(package, kwargs, given, shape))
@@ -74,7 +74,10 @@ def adapt_trainer(module: Any) -> None:
 
 
 def adapt_setup(module: Any) -> None:
-    """Runs `setup` from rank 0's random state, so that an unseeded split is the same on all ranks."""
+    """Runs `setup` from rank 0's random state, so that a split is the same on all ranks.
+
+    The states may differ by now, since only one rank of a node runs `prepare_data`.
+    """
     original = module._call_setup_hook
 
     @functools.wraps(original)
