@@ -123,7 +123,8 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
     Refused.raise_for(findings.problems)
 
     originals, shipped = list_originals(collector, names, values) if values else ({}, None)
-    effects, path = effects_of(entry, originals.values()), _import_path(entry)
+    given = {*process["argv"][1:], *process["env"].values()}
+    effects, path = effects_of(entry, originals.values(), given), _import_path(entry)
     root = os.path.commonpath([files.cwd, *path, *files.folders, *{file.parent for file in files.sizes}])
     in_bundle = partial(os.path.relpath, start=root)
     references = frozenset(prefix for name in collector.references for prefix in _prefixes(name))

@@ -19,7 +19,7 @@ from ..runtime.protocol.folder_notes import FileFacts
 from ..runtime.protocol.manifest import read_manifest
 from ..runtime.setup.workspace import ABOVE
 from ..runtime.system import databases
-from ..runtime.system.files import copy_file, link_or_copy, write_atomically
+from ..runtime.system.files import are_same, copy_file, link_or_copy, write_atomically
 from ..store.job_folder import JobFolder
 from ..wording import listed
 
@@ -134,7 +134,7 @@ class _NotebookFolder:
             if not databases.are_equal(target, source):
                 self._back_up(name, target, databases.copy_with_log)
                 databases.back_up(source, target)
-        elif not (os.path.lexists(target) and artifacts.are_same(target, source)):
+        elif not (os.path.lexists(target) and are_same(target, source)):
             if target.is_dir() and not target.is_symlink():
                 raise IsADirectoryError("it is a folder")
             mode = target.stat().st_mode if target.is_file() else facts and facts.mode
@@ -170,8 +170,8 @@ class _NotebookFolder:
     def _has_changed(self, shown: str, path: Path) -> bool:
         shipped, changed_at = Path(os.path.normpath(self._shipped / shown)), databases.changed_at(path)
         if shipped.is_relative_to(self._job.paths.bundle / "files") and shipped.is_file():
-            are_same = databases.are_equal if databases.is_database(shipped) else artifacts.are_same
-            is_as_submitted = are_same(Path(os.path.realpath(path)), shipped)
+            compare = databases.are_equal if databases.is_database(shipped) else are_same
+            is_as_submitted = compare(Path(os.path.realpath(path)), shipped)
         else:
             is_as_submitted = changed_at < self._job.record.submitted_at * 1e9
         return not is_as_submitted and all(

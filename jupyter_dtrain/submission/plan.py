@@ -214,11 +214,23 @@ def make_plan(
             *captured.warnings,
             *requirements.warnings,
             *plan_notes.warnings,
+            *_retry_warnings(launch, captured),
             *captured.check(launch.world_size, framework, gpus, distributed, _library_shape(config, launch)),
         ),
         why_not_distributed=why_not_distributed,
         resumed=resumed,
     )
+
+
+def _retry_warnings(launch: Launch, captured: capture.Captured) -> list[str]:
+    resuming = captured.effects.resuming
+    cause = resuming.why_not
+    if resuming.is_by_library and launch.framework == "none" and launch.world_size > 1:
+        cause = (
+            "a library's checkpoints are not resumed where each rank trains by itself. "
+            "Save into dtrain.checkpoint_dir(), and load from there, or use a sweep."
+        )
+    return [f"A retry would start over: {cause}"] if launch.retries and cause else []
 
 
 def _resumed(store: JobStore, config: JobConfig, namespace: dict[str, Any]) -> Resumed | None:

@@ -7,7 +7,7 @@ import gc
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..code.ast_helpers import called_name
 from ..entry_points import EntryPoint
 from .aliases import Aliases, CodeScope, Objects, nodes_of, scopes_in
 from .changed_settings import tables_set
+from .checkpoints import Resuming, predict_resuming
 from .written_paths import (
     log_files,
     mapped_files,
@@ -69,9 +70,11 @@ class Effects:
     settings: Mapping[str, bool] = field(default_factory=dict)  # the result of `tables_set`
     has_unknown_names: bool = False  # the job may assign variables that its code does not name
     seeds: bool = False  # the job seeds a random generator itself
+    resuming: Resuming = field(default_factory=Resuming)  # whether a retry finds a checkpoint
 
 
-def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
+def effects_of(entry: EntryPoint, shipped: Iterable[Any], given: Set[str]) -> Effects:
+    """Returns what the job may change. `given` holds its arguments and the values of its variables."""
     collector, sender, files = entry.collector, entry.collector.sender, entry.collector.files
     own, values = collector.own_modules.keys(), list(shipped)
     instances = defaultdict(list)
@@ -111,6 +114,7 @@ def effects_of(entry: EntryPoint, shipped: Iterable[Any]) -> Effects:
         settings=tables_set(node for node, _ in aliases.nodes),
         has_unknown_names=collector.looks_up_names,
         seeds=any(isinstance(node, ast.Call) and "seed" in called_name(node) for node, _ in aliases.nodes),
+        resuming=predict_resuming(aliases, collector, instances, given),
     )
 
 

@@ -16,7 +16,7 @@ from ..checkpoints.exit_check import ExitCheck
 from ..checkpoints.node_store import NodeCheckpointStore
 from ..checkpoints.saves import Saves
 from ..protocol.launch import CHECKPOINTS
-from ..protocol.rank_channel import CHECKPOINT_SOCKET, CHECKPOINTS_IN_USE
+from ..protocol.rank_channel import CHECKPOINT_SOCKET, CHECKPOINTS_IN_USE, RANKS_STOPPING
 from ..system.peer_connection import Message, PeerConnection
 from ..system.processes import in_background
 from .context import NodeContext
@@ -44,7 +44,7 @@ class NodeCheckpoints:
     ) -> None:
         launch, args, scratch = context.launch, context.args, context.processes.scratch
         node, nodes, folder = args.node, len(launch.nodes), context.workspace.checkpoints
-        self._in_use = scratch / CHECKPOINTS_IN_USE
+        self._in_use, self._stopping = scratch / CHECKPOINTS_IN_USE, scratch / RANKS_STOPPING
         self._coordinator, self._serves = coordinator, launch.serves(node)
         self._workers = [each for each in range(nodes) if not launch.serves(each)]
         path, packed = args.out / CHECKPOINTS / f"{launch.attempt}-{node}", args.bundle / CHECKPOINTS
@@ -94,6 +94,8 @@ class NodeCheckpoints:
 
     def note_sigterm(self) -> None:
         """Records the folder just before SIGTERM. Later writes are judged by how the ranks end."""
+        with contextlib.suppress(OSError):
+            self._stopping.touch()
         with self._changes:
             self._committer.scan(find_writers=self._store.folder.exists())
             self._exit_check.note_sigterm(self._evidence, is_writing=bool(self._committer.writing))
@@ -116,7 +118,7 @@ class NodeCheckpoints:
             self._await_other_ranks(request["rank"])
         self._committer.handle(request, time.monotonic)
         if request["kind"] == "leave":
-            self._await_commit()
+            self._await_commit(only_copy=not request["waits"])
         elif request["kind"] == "step":
             self._await_copy()
 
@@ -139,11 +141,11 @@ class NodeCheckpoints:
             self._coordinator.send("gave_up")
             self._wait(may_go_on, _LONGEST_PAUSE)
 
-    def _await_commit(self) -> None:
-        """Waits until everything that the evidence so far allows has been committed."""
+    def _await_commit(self, *, only_copy: bool = False) -> None:
+        """Waits until everything that the evidence so far allows has been committed, or only copied."""
         message: Message = {"kind": "copy_now"}
         self._messages.put(message)
-        self._wait(lambda: "number" in message and self._acknowledged >= message["number"])
+        self._wait(lambda: "number" in message and (only_copy or self._acknowledged >= message["number"]))
 
     def _await_copy(self) -> None:
         current = self._evidence.current

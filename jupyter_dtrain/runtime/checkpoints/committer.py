@@ -15,7 +15,7 @@ from .evidence import BLOCKS, Candidate, Evidence
 from .exit_check import ExitCheck
 from .file_events import FileEvents
 from .node_store import Changed, NodeCheckpointStore
-from .records import BEGUN, INHERITED, LAST, PRESENT, CheckpointPart
+from .records import BEGUN, INHERITED, LAST, PRESENT, CheckpointPart, is_for_library
 from .saves import Saves
 from .scan import MOST_FILES, open_for_writing, state_of
 
@@ -56,6 +56,7 @@ class Committer:
                 self.writing = sorted(writers.keys() - self._logs)
             state = state_of(self._store.folder)
             events = self.file_events.read()  # read after the listing, so each listed write has its event
+            events = [event for event in events if not is_for_library(event.name)]  # always in a block
             self._logs -= {event.name for event in events if event.kind == "close"}
             without_logs = {name: stamp for name, stamp in state.items() if name not in self._logs}
             self.evidence.can_count_saves &= self.file_events.is_complete

@@ -50,20 +50,27 @@ class NodeCheckpointStore:
         written = set(self.written(state))
         wanted = {name: stamp for name, stamp in state.items() if name in written or not self.node}
         # Copy everything before computing any digest, since the job may soon save again.
+        new = {
+            name: stamp
+            for name, stamp in wanted.items()
+            if not (stamp.is_link or (name, stamp) in self._known)
+        }
+        one_name = {stamp: name for name, stamp in new.items()}  # hard links to one file share a copy
         drafts = {
-            name: self._copy(name, stamp, self._copies / f"{number}.draft", is_final)
-            for number, (name, stamp) in enumerate(wanted.items())
-            if not stamp.is_link and (name, stamp) not in self._known
+            stamp: self._copy(name, stamp, self._copies / f"{number}.draft", is_final)
+            for number, (stamp, name) in enumerate(one_name.items())
         }
         entries = {name: self._link(name, stamp) for name, stamp in wanted.items() if stamp.is_link}
         if check:
             check()
-        for name, draft in drafts.items():
-            stamp = state[name]
-            entry = FileEntry(digest_of(draft), *stamp[:2], stat.S_IMODE(stamp.mode), "", self.node)
+        copied = {}
+        for stamp, draft in drafts.items():
+            entry = copied[stamp] = FileEntry(
+                digest_of(draft), *stamp[:2], stat.S_IMODE(stamp.mode), "", self.node
+            )
             if not (self._copies / entry.digest).exists():
                 draft.replace(self._copies / entry.digest)
-            self._known[name, stamp] = entry
+        self._known.update({(name, stamp): copied[stamp] for name, stamp in new.items()})
         entries.update(
             {name: self._known[name, stamp] for name, stamp in wanted.items() if not stamp.is_link}
         )

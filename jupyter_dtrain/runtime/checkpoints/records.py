@@ -22,6 +22,8 @@ INDEX = "index.json"  # lists the files of a checkpoint in a bundle
 INHERITED, PRESENT, BEGUN, LAST = "inherited.json", "present.json", "begun.json", "last.json"
 PART_PATH = re.compile(r"(\d+)-(\d+)/(\d+|inherited|present|begun|last)\.json")  # within `out/checkpoints`
 DIGEST = "[0-9a-f]{64}"
+# In `checkpoint_dir()`, a library's checkpoints are at TRAININGS/<training>/KEPT_FILES/<folder>/<path>.
+TRAININGS, KEPT_FILES = ".trainings", "files"
 _OMITTED_IF_EMPTY = ("without", "saves")  # a retry may run an earlier release's agent, which lacks these
 
 
@@ -135,6 +137,11 @@ def digest_of(path: Path) -> str:
         while chunk := file.read(1 << 20):
             digest.update(chunk)
     return digest.hexdigest()
+
+
+def is_for_library(name: str) -> bool:
+    """Tells whether a file in `checkpoint_dir()` is kept for a training library, and is not the code's."""
+    return name.partition("/")[0] == TRAININGS
 
 
 def folders_above(names: Iterable[str]) -> set[str]:

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from ..protocol.launch import CHECKPOINTS
-from ..system.files import files_under, link_or_copy
-from .records import FILES, INDEX, CheckpointPart, Entries, digest_of, place, read_index
+from ..system.files import are_same, files_under, link_or_copy
+from .records import (
+    FILES,
+    INDEX,
+    KEPT_FILES,
+    TRAININGS,
+    CheckpointPart,
+    Entries,
+    digest_of,
+    is_for_library,
+    place,
+    read_index,
+)
 from .store import Checkpoint, CheckpointStore
 
 Origins = tuple[str, dict[str, str]]  # a job's id, and by digest each file's path in its `out/checkpoints`
@@ -19,6 +32,7 @@ DEFERRED = "deferred.json"  # in `out`: lists the contents that were left in --s
 
 _ORIGINS = "origins.json"  # in a packed checkpoint
 _SUSPECT = ".incomplete"
+_KEPT = re.compile(rf"{re.escape(TRAININGS)}/(\d+)-\w+/{KEPT_FILES}/\w+/(.+)")
 
 
 def restore(out: Path, into: Path, started_with: Path | None = None, job_id: str = "") -> bool:
@@ -85,8 +99,24 @@ def lay_out(out: Path, by_node: Path, tree: Path) -> None:
     store = CheckpointStore.at(folder)
     if checkpoint := next(store.checkpoints(), None):
         _place_all(checkpoint, folder, tree / CHECKPOINTS)
+        if {entry.node for entry in checkpoint.entries.values()} - store.last_parts().keys():
+            _place_lost(checkpoint, folder, by_node, tree)
     _hand_back(store, checkpoint, folder, by_node)
     _remove_superseded(store, folder)
+
+
+def remove_repeats(out: Path, tree: Path) -> None:
+    """Removes from `attempt-N/` the libraries' checkpoints that were put back, and are in `tree` again."""
+    earlier = [(folder, path) for folder in tree.glob("attempt-*") for path in files_under(folder)]
+    if not earlier or not (checkpoint := next(CheckpointStore.at(out / CHECKPOINTS).checkpoints(), None)):
+        return
+    kept = tuple({f"/{path}" for _, path in _kept_for_libraries(checkpoint).values()})
+    for folder, path in earlier:
+        again = tree / path.relative_to(folder)
+        if str(path).endswith(kept) and are_same(again, path):
+            path.unlink()
+            with contextlib.suppress(OSError):
+                os.removedirs(path.parent)
 
 
 def hand_back_uncommitted(out: Path, by_node: Path) -> None:
@@ -126,8 +156,23 @@ def _pack(index: CheckpointPart, sources: Mapping[str, Path], origins: Origins, 
 
 def _place_all(checkpoint: Checkpoint, store: Path, folder: Path) -> None:
     for name, entry in checkpoint.entries.items():
-        if not os.path.lexists(folder / name):
+        if not (is_for_library(name) or os.path.lexists(folder / name)):
             place(entry, store / checkpoint.sources.get(name, ""), folder / name, link_or_copy)
+
+
+def _place_lost(checkpoint: Checkpoint, store: Path, by_node: Path, tree: Path) -> None:
+    """Places the libraries' files whose originals were lost with a node, in `training-1/` and so on."""
+    arrived = [str(path) for folder in (by_node, tree) for path in files_under(folder)]
+    for name, (number, path) in _kept_for_libraries(checkpoint).items():
+        entry, target = checkpoint.entries[name], tree / CHECKPOINTS / f"training-{number + 1}" / path
+        if not (any(each.endswith(f"/{path}") for each in arrived) or os.path.lexists(target)):
+            place(entry, store / checkpoint.sources.get(name, ""), target, link_or_copy)
+
+
+def _kept_for_libraries(checkpoint: Checkpoint) -> dict[str, tuple[int, str]]:
+    """Returns, by name, the number of each such file's training, and its path in the library's folder."""
+    matches = (_KEPT.fullmatch(name) for name in checkpoint.entries)
+    return {found[0]: (int(found[1]), found[2]) for found in matches if found}
 
 
 def _mark_suspects(folder: Path, entries: Entries) -> None:

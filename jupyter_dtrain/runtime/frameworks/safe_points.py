@@ -66,12 +66,12 @@ class _StepReporter:
 
     def _send(self, counter: str, value: float, *, is_reported: bool) -> None:
         started = time.monotonic()
-        if started < self._quiet_until or not (identity := _identity()):
+        if started < self._quiet_until or not (rank := identity()):
             return
         if not (os.path.exists(self.folder) or beside_channel(CHECKPOINTS_IN_USE).exists()):
             return
         _ask(
-            {"kind": "step", "counter": counter, "value": value, "is_reported": is_reported, **identity}
+            {"kind": "step", "counter": counter, "value": value, "is_reported": is_reported, **rank}
             | {"is_saving": bool(_background_work()), "deadline": started + _SECONDS_FOR_A_STEP},
             timeout=_SECONDS_FOR_A_STEP,
         )
@@ -106,19 +106,20 @@ def note_new_folder() -> None:
 
 
 @contextlib.contextmanager
-def block() -> Iterator[None]:
+def block(*, awaits_commit: bool = True) -> Iterator[None]:
     """Tells the agent where a save begins and ends. A nested block counts as part of the outer one."""
-    if getattr(_thread, "is_in_block", False) or not (identity := _identity()):
+    if getattr(_thread, "is_in_block", False) or not (rank := identity()):
         yield
         return
-    _ask({"kind": "enter", **identity})
+    _ask({"kind": "enter", **rank})
     before, raised, _thread.is_in_block = _background_work(), True, True
     try:
         yield
         raised = False
     finally:
         _thread.is_in_block = False
-        _ask({"kind": "leave", "raised": raised, "is_saving": bool(_background_work() - before), **identity})
+        is_saving = bool(_background_work() - before)
+        _ask({"kind": "leave", "raised": raised, "is_saving": is_saving, "waits": awaits_commit, **rank})
 
 
 def _watch_optimisers(torch: Any) -> None:
@@ -144,7 +145,7 @@ def _watch_batches(callbacks: Any) -> None:
         callbacks.CallbackList.on_train_batch_begin = counting
 
 
-def _identity() -> dict[str, Any] | None:
+def identity() -> dict[str, Any] | None:
     """Returns the fields that tell the agent which rank this process is, or None if it is not a rank."""
     if group := spawned_group():
         ranks = list(ranks_on_this_node(group))

@@ -42,6 +42,9 @@ _ADAPTERS: tuple[tuple[str, str], ...] = (
     ("tensorboard.summary.v2", "curves.tensorboard.adapt_tensorflow"),
     ("tensorflow.python.ops.summary_ops_v2", "curves.tensorboard.note_tensorflow_folders"),
     # Checkpoints
+    ("transformers.trainer", "resuming.trainer.adapt"),
+    ("lightning.pytorch", "resuming.lightning.adapt"),
+    ("pytorch_lightning", "resuming.lightning.adapt"),
 )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import filecmp
 import itertools
 import json
 import os
@@ -12,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...errors import DTrainError
-from ..checkpoints.restoring import lay_out
+from ..checkpoints.restoring import lay_out, remove_repeats
 from ..protocol.folder_notes import NOTES, FileFacts
 from ..protocol.launch import CHECKPOINTS
-from ..system.files import copy_file, files_under
+from ..system.files import are_same, copy_file, files_under
 from .store import drafted
 
 
@@ -63,6 +62,7 @@ def merge(by_node: Path, tree: Path, listing: Path | None = None) -> None:
                 if home and (kind, name.parts[0]) != ("output", CHECKPOINTS):
                     add(home / name, target)
                 path.replace(target)
+    remove_repeats(by_node.parent, tree)
     shutil.rmtree(by_node, ignore_errors=True)
 
 
@@ -134,9 +134,3 @@ def _spellings(name: str, tag: str) -> Iterator[str]:
     stem, extension = os.path.splitext(name)
     numbered = (f"{stem}.{tag}-{number}{extension}" for number in itertools.count(2))
     return itertools.chain([name, f"{stem}.{tag}{extension}"], numbered)
-
-
-def are_same(one: Path, other: Path) -> bool:
-    if one.is_symlink() or other.is_symlink():
-        return one.is_symlink() and other.is_symlink() and one.readlink() == other.readlink()
-    return one.is_file() and (one.samefile(other) or filecmp.cmp(one, other, shallow=False))

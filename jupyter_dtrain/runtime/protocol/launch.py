@@ -12,6 +12,7 @@ from typing import Any
 TOKEN_VARIABLE = "DTRAIN_TOKEN"
 IDENTITY_VARIABLE = "DTRAIN_DASK_IDENTITY"  # the TLS key and certificate of the job's own Dask cluster
 JOB_VARIABLE = "DTRAIN_JOB_ID"
+RETRIES_VARIABLE = "DTRAIN_JOB_RETRIES"
 SECRETS_VARIABLE = "DTRAIN_SECRETS"  # the names of the job's secrets, separated by spaces
 NODES_VARIABLE = "DTRAIN_NODES"  # for torch ranks: each node's PROCS:GPUS, separated by spaces
 JAX_DEVICES_VARIABLE = "DTRAIN_JAX_DEVICES"  # which of the node's devices belong to a rank

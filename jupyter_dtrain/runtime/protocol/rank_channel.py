@@ -21,6 +21,8 @@ DUMP_SIGNAL = signal.SIGURG  # asks for a stack dump; little else uses it, and b
 # Names in the folder of the channel's socket:
 CHECKPOINT_SOCKET = "checkpoints"
 CHECKPOINTS_IN_USE = "checkpoints-in-use"  # an empty file, made once any node has written a checkpoint
+RANKS_STOPPING = "ranks-stopping"  # an empty file, made just before the ranks get SIGTERM
+TRAININGS_BEGUN = "trainings-begun"  # rank 0's list of the trainings that libraries have begun
 STACKS_FOLDER = "stacks"  # for each process: PID (a socket), PID.json (its threads' ids) and PID.dump
 
 STOPPING, LAST_CHANCE = b"s", b"k"  # the agent's requests: with its SIGTERM, and before its SIGKILL

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from ...wording import counted
 from ..protocol.agent_args import AgentArgs
 from ..protocol.events import EventWriter
-from ..protocol.launch import JOB_VARIABLE, SECRETS_VARIABLE, Launch, Source
+from ..protocol.launch import JOB_VARIABLE, RETRIES_VARIABLE, SECRETS_VARIABLE, Launch, Source
 from ..protocol.output_paths import OUTPUT_VARIABLE
 from ..system import machine
 from ..system.gpus import VISIBLE_VARIABLE, Gpus, is_slice, named_in
@@ -93,6 +93,7 @@ class NodeSetup:
             "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
             "DTRAIN_NODE": str(self._args.node),
             JOB_VARIABLE: self._launch.job_id,
+            RETRIES_VARIABLE: str(self._launch.retries),
             OUTPUT_VARIABLE: str(self._workspace.output),
             SECRETS_VARIABLE: " ".join(self._launch.masked_names),
         }

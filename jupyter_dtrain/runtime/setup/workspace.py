@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ..checkpoints.records import entries_in, unpack
+from ..checkpoints.records import TRAININGS, entries_in, unpack
 from ..graph.rebasing import replace_paths
 from ..protocol.folder_notes import NOTES, FolderNotes
 from ..protocol.launch import CHECKPOINTS, ROOT
@@ -100,7 +100,8 @@ class Workspace:
         if self._has_only_repeated():
             return {}
         in_output = set(files_under(self.output))
-        found = {"output" / self._name_of(path): path for path in in_output if not self._is_unchanged(path)}
+        own = (path for path in in_output if not path.is_relative_to(self.checkpoints / TRAININGS))
+        found = {"output" / self._name_of(path): path for path in own if not self._is_unchanged(path)}
         for name, entry in entries_in(self._packed).items():
             if entry.describes(self.checkpoints / name):
                 found.pop(Path("output", CHECKPOINTS, name), None)

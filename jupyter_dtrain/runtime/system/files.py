@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import filecmp
 import os
 import shutil
 import stat
@@ -77,3 +78,9 @@ def log_tail(path: Path, characters: int = 2000) -> str:
         return path.read_text(errors="replace").strip()[-characters:]
     except FileNotFoundError:
         return ""
+
+
+def are_same(one: Path, other: Path) -> bool:
+    if one.is_symlink() or other.is_symlink():
+        return one.is_symlink() and other.is_symlink() and one.readlink() == other.readlink()
+    return one.is_file() and (one.samefile(other) or filecmp.cmp(one, other, shallow=False))

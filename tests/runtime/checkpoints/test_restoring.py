@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import pytest
 
 from jupyter_dtrain.runtime.checkpoints.records import CheckpointPart, FileEntry, read_index, unpack
-from jupyter_dtrain.runtime.checkpoints.restoring import restore
+from jupyter_dtrain.runtime.checkpoints.restoring import lay_out, restore
 from jupyter_dtrain.runtime.cluster import node_ops
 from jupyter_dtrain.runtime.cluster.controller import RelayReceiver
 from jupyter_dtrain.runtime.output.relay import RelayStore
@@ -49,6 +49,18 @@ def test_a_generation_that_is_not_whole_is_passed_over(spoil, tmp_path):
     assert restore(tmp_path / "nothing", tmp_path / "again", tmp_path / "packed")
     unpack(tmp_path / "again", tmp_path / "folder")
     assert [(path.name, path.read_text()) for path in files_under(tmp_path / "folder")] == [("last", "old")]
+
+
+@pytest.mark.parametrize("has_arrived", [False, True])
+def test_a_librarys_checkpoint_is_an_artifact_only_if_its_original_was_lost(tmp_path, has_arrived):
+    out, tree = tmp_path / "out", tmp_path / "tree"
+    write_part(out, 9, b"weights", name=".trainings/0-ab12/files/0/checkpoint-4/model")
+    if has_arrived:
+        (out / "artifacts/0/work/out/checkpoint-4").mkdir(parents=True)
+        (out / "artifacts/0/work/out/checkpoint-4/model").write_bytes(b"weights")
+    lay_out(out, out / "artifacts", tree)
+    names = [str(path.relative_to(tree)) for path in files_under(tree)]
+    assert names == ([] if has_arrived else ["checkpoints/training-1/checkpoint-4/model"])
 
 
 def test_the_head_keeps_only_what_is_current_and_a_commit_waits_until_it_is_safe(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""Keeps the checkpoints of `Trainer` and Lightning, and has a retry or `--resume` go on from them."""
