@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import datetime
 import functools
 import os
@@ -17,9 +18,10 @@ from ...errors import DTrainError
 from ..protocol.rank_channel import NO_NCCL_VARIABLE
 
 # Every exchange begins with a message of one size, so that ranks that disagree can say so, and don't hang.
-_MESSAGE_BYTES = 4096
+_MESSAGE_BYTES = 1 << 14
 _HEADER = struct.Struct("<56sq")  # the purpose, and the length of the content
 _ROOM = _MESSAGE_BYTES - _HEADER.size
+_LARGEST_COPY = 1 << 18  # a larger tensor is sent from its own memory
 _NO_TIMEOUT = datetime.timedelta(days=20)  # the agents find a lost rank, and a step may take any time
 
 
@@ -64,17 +66,42 @@ class Group:
             sending.wait()
         return [memoryview(each) for each in contents]
 
-    def gather(self, tensor: Any) -> Any:
-        """Returns every rank's tensor, stacked. All must have one shape and type."""
-        device = self._device_for(tensor)
-        flat = tensor.detach().to(device).contiguous().view(-1).view(torch.uint8)
-        stacked = flat.new_empty((self.size, len(flat)))
-        self._backend(device).allgather([list(stacked)], [flat]).wait()
-        return stacked.view(tensor.dtype).view(self.size, *tensor.shape).to(tensor.device)
+    def gather_into(self, places: Sequence[Any], own: Any, parts: Sequence[Any] | None = None) -> None:
+        """Copies each rank's tensor into its place, unless that is empty. `parts` may have their bytes."""
+        if parts is None and own.is_cpu:
+            is_small = max(each.numel() for each in places) * own.element_size() <= _LARGEST_COPY
+            purpose = f"gathers {sum(each.numel() for each in places)} numbers"
+            exchanged = self.exchange_bytes(purpose, to_bytes(own) if is_small else b"")
+            parts = exchanged if is_small else None
+        for rank, place in enumerate(places):
+            if place.numel() and parts:
+                place.copy_(_from_bytes(parts[rank], own.dtype).view(place.shape))
+            elif place.numel():
+                memory = place if place.is_contiguous() else place.new_empty(place.shape)
+                if rank == self.rank:
+                    memory.view(own.shape).copy_(own)
+                self._backend(own.device).broadcast(memory.view(-1).view(torch.uint8), rank).wait()
+                place.copy_(memory)
+
+    def reduce(self, own: Any, is_maximum: bool = False) -> Any:
+        """Returns the sum, or else the maximum, of the ranks' tensors."""
+        if own.is_cpu and own.numel():
+            is_small = own.numel() * own.element_size() <= _ROOM
+            parts = self.exchange_bytes(f"adds up {own.numel()} numbers", to_bytes(own) if is_small else b"")
+            if is_small:
+                stacked = _from_bytes(b"".join(parts), own.dtype).view(self.size, *own.shape)
+                return stacked.amax(0) if is_maximum else stacked.sum(0, dtype=own.dtype)
+        result = own.detach().clone(memory_format=torch.contiguous_format)
+        self._backend(own.device).allreduce(
+            [result], dist.ReduceOp.MAX if is_maximum else dist.ReduceOp.SUM
+        ).wait()
+        return result
 
     def start_sum(self, tensor: Any) -> Any:
         """Starts to add up a contiguous tensor over the ranks, in place. The result has a `wait` method."""
-        return self._backend(tensor.device).allreduce([tensor])
+        return self._backend(tensor.device).allreduce(
+            [torch.view_as_real(tensor) if tensor.is_complex() else tensor]
+        )
 
     def _gather_bytes(self, content: bytes | bytearray, length: int) -> list[memoryview]:
         received = memoryview(bytearray(length * (self.size + 1)))
@@ -82,9 +109,6 @@ class Group:
         own, *rows = torch.frombuffer(received, dtype=torch.uint8).view(-1, length)
         self._backend(own.device).allgather([rows], [own]).wait()
         return [received[length * index :][:length] for index in range(1, self.size + 1)]
-
-    def _device_for(self, tensor: Any) -> Any:
-        return tensor.device if _takes_nccl(tensor.device) else torch.device("cpu")
 
     def _backend(self, device: Any) -> Any:
         kind = "nccl" if _takes_nccl(device) else "gloo"
@@ -103,6 +127,16 @@ class Group:
 def world(name: str = "steps") -> Group:
     """Returns a group of all ranks. Work that overlaps with the steps needs a group with another name."""
     return Group(name)
+
+
+def to_bytes(tensor: Any) -> bytes:
+    """Returns the elements of a tensor on the CPU."""
+    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return ctypes.string_at(plain.data_ptr(), plain.numel() * plain.element_size())
+
+
+def _from_bytes(content: Any, dtype: Any) -> Any:
+    return torch.frombuffer(bytearray(content), dtype=dtype)
 
 
 def _takes_nccl(device: Any) -> bool:

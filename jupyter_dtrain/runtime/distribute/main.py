@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from ..system.import_hooks import when_imported
 from . import by_hand, generators, own_gpus, state
 from .agreement import main as agreement
 from .effects import main as effects
@@ -21,6 +22,13 @@ def start() -> None:
     loading.start()
     by_hand.watch()
     effects.start()
+    when_imported("torch", _split_calls)
+
+
+def _split_calls(_: object) -> None:
+    from .split import calls
+
+    calls.patch()
 
 
 def let_rank_0_fail_first(rank: int) -> None:

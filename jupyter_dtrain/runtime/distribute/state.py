@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 class _State:
     thread: int | None = None  # the one thread that runs the same code on all ranks
-    local_depth = 0
+    local_work: tuple[bool, ...] = ()  # for each open block, whether it can exchange
 
 
 _state = _State()
@@ -24,9 +24,9 @@ def start() -> None:
 
 def stop() -> None:
     """Lets each rank go on by itself, as when the code turns out to know about ranks."""
-    _state.thread = None
     while _on_stop:
         _on_stop.pop()()
+    _state.thread = None
 
 
 def on_stop(action: Callable[[], object]) -> None:
@@ -35,15 +35,23 @@ def on_stop(action: Callable[[], object]) -> None:
 
 def is_in_step() -> bool:
     """Tells whether all ranks run this same line. Other threads, children and `local_work` do not."""
-    return _state.thread == threading.get_ident() and not _state.local_depth
+    return _state.thread == threading.get_ident() and not _state.local_work
+
+
+def can_exchange() -> bool:
+    """Tells whether all ranks would take part in an exchange here, as they do inside a split call."""
+    return _state.thread == threading.get_ident() and all(_state.local_work)
 
 
 @contextlib.contextmanager
-def local_work() -> Iterator[None]:
+def local_work(*, can_exchange: bool = False) -> Iterator[None]:
     """Marks code that differs between ranks, such as loading one rank's samples."""
-    is_counted = _state.thread == threading.get_ident()
-    _state.local_depth += is_counted
+    if _state.thread != threading.get_ident():
+        yield
+        return
+    outer = _state.local_work
+    _state.local_work = (*outer, can_exchange)
     try:
         yield
     finally:
-        _state.local_depth -= is_counted
+        _state.local_work = outer

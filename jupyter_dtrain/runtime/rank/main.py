@@ -9,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+from ..distribute import state
 from ..frameworks import safe_points
 from ..libraries import main as libraries
 from ..protocol import rank_channel
@@ -42,9 +43,7 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         starts_alike = not is_distributed and _seed_alike_for_trainer(loader)
         loader.load(with_entropy=rank == 0 or is_distributed or starts_alike)
         safe_points.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
-        saver = ResultSaver(
-            functools.partial(loader.save_results, results, secrets), SaverFiles.beside(crash_dump)
-        )
+        saver = ResultSaver(functools.partial(_save, loader, results, secrets), SaverFiles.beside(crash_dump))
         saver.watch_for_stop()
         _run_code(loader)
         if os.getpid() != process:  # a child that the code forked has run to the end
@@ -88,6 +87,11 @@ def _seed_alike_for_trainer(loader: Loader) -> bool:
     if has_peers := is_one_of_several_ranks():
         generators.seed_alike()
     return has_peers
+
+
+def _save(loader: Loader, folder: Path, secrets: dict[str, str], is_cut_short: bool) -> None:
+    with state.local_work():  # the other ranks may have failed, or be anywhere in their code
+        loader.save_results(folder, secrets, is_cut_short)
 
 
 def _run_code(loader: Loader) -> None:

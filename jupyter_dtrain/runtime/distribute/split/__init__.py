@@ -1,0 +1,1 @@
+"""Splits the calls of models by rows, so that each rank computes only its share of a batch."""

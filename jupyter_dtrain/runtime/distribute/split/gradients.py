@@ -1,0 +1,133 @@
+"""Averages parameters' gradients over the ranks, in buckets that can start while the backward pass runs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ..group import world
+from .rows import leave
+
+_BUCKET_BYTES = 25 << 20  # DDP's default
+_numbers = itertools.count()
+
+
+class GradientAverager:
+    """Averages the gradients of some parameters. Buckets always start in one order, on every rank."""
+
+    def __init__(self, parameters: Sequence[Any], sparse: Iterable[Any] = ()) -> None:
+        self.parameters, self.number = parameters, next(_numbers)
+        self._sparse = {id(each): each for each in sparse}
+        dense = [each for each in reversed(parameters) if id(each) not in self._sparse]
+        self._buckets = [_Bucket(members) for members in _divide(dense)]
+        self._started = 0
+        self._arrived: list[int] | None = None  # for each bucket, in a pass that starts buckets early
+        self._nodes: list[Any] = []  # kept, since a parameter has only a weak reference to its own
+
+    def start_early(self) -> None:
+        """Starts each bucket of this pass as soon as its gradients are complete."""
+        if self._arrived is None and len(self._buckets) > 1:
+            self._arrived = [0] * len(self._buckets)
+
+    def watch(self) -> None:
+        """Hooks the nodes that accumulate the gradients. Unlike a tensor's hooks, these are never pickled."""
+        if len(self._buckets) > 1 and not self._nodes:
+            for index, bucket in enumerate(self._buckets):
+                for parameter in bucket.parameters:
+                    node = torch.autograd.graph.get_gradient_edge(parameter).node
+                    self._nodes.append((node, node.register_hook(functools.partial(self._note, index))))
+
+    def close(self) -> None:
+        while self._nodes:
+            self._nodes.pop()[1].remove()
+
+    def finish(self) -> None:
+        for bucket in self._buckets[self._started :]:
+            bucket.start()
+        self._started, self._arrived = 0, None
+        for bucket in self._buckets:
+            bucket.finish()
+        for parameter in self._sparse.values():
+            _average_sparse(parameter)
+
+    def finish_with_graph(self) -> None:
+        """Averages gradients that will themselves be derived."""
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad = leave(parameter.grad, world(), is_equal=False)
+
+    def _note(self, index: int, *_: object) -> None:
+        if self._arrived is not None:
+            self._arrived[index] += 1
+            for bucket in self._buckets[self._started :]:
+                if self._arrived[self._started] < len(bucket.parameters):
+                    break
+                bucket.start()
+                self._started += 1
+
+
+class _Bucket:
+    """Holds gradients side by side, followed by a flag for each that says whether any rank had it."""
+
+    def __init__(self, parameters: list[Any]) -> None:
+        self.parameters = parameters
+        sizes = [each.numel() for each in parameters]
+        with torch.inference_mode(False):
+            self._memory = parameters[0].new_empty(sum(sizes) + len(sizes))
+        *flat, self._flags = self._memory.split([*sizes, len(sizes)])
+        self._places = [_like(place, parameter) for place, parameter in zip(flat, parameters)]
+        self._work: Any = None
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def start(self) -> None:
+        group = world("gradients")
+        self._flags.fill_(1)
+        for index, (parameter, place) in enumerate(zip(self.parameters, self._places)):
+            if parameter.grad is None:  # as for an expert that none of this rank's rows chose
+                place.zero_()
+                self._flags[index] = 0
+            else:
+                torch.div(parameter.grad, group.size, out=place)
+        self._work = group.start_sum(self._memory)
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def finish(self) -> None:
+        self._work.wait()
+        if any(each.grad is None for each in self.parameters):  # only then, as reading waits for a GPU
+            for parameter, flag in zip(self.parameters, self._flags.tolist()):
+                if flag and parameter.grad is None:
+                    parameter.grad = torch.empty_like(parameter)
+        pairs = [(each.grad, place) for each, place in zip(self.parameters, self._places)]
+        if present := [pair for pair in pairs if pair[0] is not None]:
+            torch._foreach_copy_(*zip(*present))
+
+
+def _like(flat: Any, parameter: Any) -> Any:
+    """Returns a view with the parameter's shape, and its order in memory, so that copies are plain ones."""
+    return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+
+
+def _divide(parameters: Iterable[Any]) -> list[list[Any]]:
+    buckets: list[list[Any]] = []
+    latest: dict[Any, tuple[list[Any], int]] = {}
+    for parameter in parameters:
+        kind = parameter.device, parameter.dtype
+        bucket, size = latest.get(kind, ([], _BUCKET_BYTES))
+        if size >= _BUCKET_BYTES:
+            bucket, size = [], 0
+            buckets.append(bucket)
+        bucket.append(parameter)
+        latest[kind] = bucket, size + parameter.numel() * parameter.element_size()
+    return buckets
+
+
+def _average_sparse(parameter: Any) -> None:
+    own = parameter.grad
+    if own is not None:
+        own = (own.coalesce() if own.is_sparse else own).cpu()
+    if parts := [each for each in world().exchange("averages a sparse gradient", own) if each is not None]:
+        parameter.grad = (functools.reduce(torch.add, parts) / world().size).to(parameter.device)

@@ -1,0 +1,102 @@
+"""Defines the plan by which one kind of call is split, and lists the ways to divide a call's inputs."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Optional
+
+import torch
+
+from . import trees
+from .interception import Treatment
+from .models import Call
+
+_MOST_DIVISIONS = 8  # for each dimension that may hold the rows
+
+Division = tuple[Optional[int], ...]  # for each input, the dimension of its rows, or None if it has none
+ROW_COUNT = "the number of rows"  # in place of an output's layout
+
+
+@dataclasses.dataclass
+class Plan:
+    division: Division
+    outputs: dict[Hashable, list[Any]]  # by outline: for each leaf a `Layout`, `ROW_COUNT`, or None
+    treatment: Treatment
+    checked: set[Any]  # the functions and operations that the check has seen run
+    derived: set[int]  # the inputs without rows that get gradients
+    changed: dict[int, Any]  # the holders that a call changes, by id
+
+    def rows_of(self, call: Call) -> int | None:
+        """Returns the call's number of rows, or None if its inputs don't agree on one."""
+        sizes = {sizes_of(leaf)[dim] for leaf, dim in zip(call.leaves, self.division) if dim is not None}
+        return sizes.pop() if len(sizes) == 1 and min(sizes) > 1 else None
+
+    def including(self, earlier: Plan | None) -> Plan:
+        """Returns this plan with what an earlier check saw of other paths through the model."""
+        if not earlier or (earlier.division, earlier.treatment.by_place) != (
+            self.division,
+            self.treatment.by_place,
+        ):
+            return self
+        ours, theirs = self.treatment, earlier.treatment
+        if (ours.row_reductions ^ theirs.row_reductions) & self.checked & earlier.checked:
+            return self
+        treatment = ours._replace(
+            row_reductions=ours.row_reductions | theirs.row_reductions,
+            shared_draws=ours.shared_draws | theirs.shared_draws,
+            has_row_draws=ours.has_row_draws or theirs.has_row_draws,
+        )
+        outputs, changed = {**earlier.outputs, **self.outputs}, {**earlier.changed, **self.changed}
+        checked, derived = self.checked | earlier.checked, self.derived | earlier.derived
+        return Plan(self.division, outputs, treatment, checked, derived, changed)
+
+
+def first_batch(call: Call) -> int | None:
+    """Returns the index of the first argument that could be a batch."""
+    arguments = enumerate(call.leaves[: call.argument_count])
+    tensors = [(index, leaf) for index, leaf in arguments if isinstance(leaf, torch.Tensor) and leaf.ndim]
+    return next((index for index, leaf in tensors if leaf.numel() > 1), None)
+
+
+def divisions(call: Call, first: int) -> Iterator[Division]:
+    """Yields the likeliest divisions first. Inputs of one shape and type are divided alike."""
+    kinds: list[Any] = [
+        (index < call.argument_count, getattr(leaf, "dtype", type(leaf)), sizes_of(leaf))
+        for index, leaf in enumerate(call.leaves)
+    ]
+    for dim, rows in enumerate(sizes_of(call.leaves[first])[:2]):
+        options: dict[Hashable, list[int | None]] = {kinds[first]: [dim]}
+        for kind in kinds:
+            is_argument, dtype, sizes = kind
+            dims = sorted(
+                (each for each, size in enumerate(sizes[:3]) if size == rows), key=lambda it: it != dim
+            )
+            options.setdefault(kind, [*dims, None] if is_argument and dtype is not int else [None, *dims])
+        choices = itertools.product(*(range(len(each)) for each in options.values()))
+        for choice in sorted(itertools.islice(choices, 4096), key=sum)[: _MOST_DIVISIONS * (rows > 1)]:
+            chosen = {kind: options[kind][position] for kind, position in zip(options, choice)}
+            yield tuple(chosen[kind] for kind in kinds)
+
+
+def sizes_of(leaf: Any) -> tuple[int, ...]:
+    """Returns the sizes of an input that could be its number of rows. An integer may be that number."""
+    if type(leaf) is int:
+        return (leaf,)
+    if trees.is_sequence_of_scalars(leaf):
+        return (len(leaf),)
+    return tuple(leaf.shape) if isinstance(leaf, torch.Tensor) or type(leaf).__name__ == "ndarray" else ()
+
+
+def select_rows(leaf: Any, dim: int, indices: Sequence[int]) -> Any:
+    """Returns a copy of some rows of an input."""
+    if isinstance(leaf, torch.Tensor):
+        return leaf.detach().index_select(dim, torch.tensor(indices, device=leaf.device))
+    if type(leaf) is int:
+        return len(indices)
+    return (
+        type(leaf)(leaf[each] for each in indices)
+        if isinstance(leaf, (list, tuple))
+        else leaf.take(indices, dim)
+    )
