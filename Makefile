@@ -63,7 +63,7 @@ lint: $(VENV)/dev.installed $(NODE_MODULES)
 	npm run --silent lint
 
 bench: $(VENV)/dev.installed $(NODE_MODULES)
-	for benchmark in launch scale follower footprint capture round_trip images ray dask vertex clouds mpi server lab; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
+	for benchmark in launch distribute scale follower footprint capture round_trip images ray dask vertex clouds mpi server lab; do $(BIN)/python -m benchmarks.$$benchmark || status=1; done; exit $$status
 
 docs: $(VENV)/dev.installed
 	$(BIN)/python -m scripts.flags_page
