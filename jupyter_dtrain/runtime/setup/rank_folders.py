@@ -61,15 +61,13 @@ def listing(folder: Path) -> Listing:
         found[parent] = (stat.S_IFDIR, 0, 0)
         with contextlib.suppress(OSError), os.scandir(folder / parent) as entries:
             for each in entries:
-                if not each.is_dir(follow_symlinks=False):
+                name = f"{parent}/{each.name}"
+                with contextlib.suppress(FileNotFoundError):
                     facts = each.stat(follow_symlinks=False)
-                    found[f"{parent}/{each.name}"] = (
-                        stat.S_IFMT(facts.st_mode),
-                        facts.st_size,
-                        facts.st_mtime_ns,
-                    )
-                elif each.name != "__pycache__":
-                    folders.append(f"{parent}/{each.name}")
+                    if not stat.S_ISDIR(facts.st_mode):
+                        found[name] = stat.S_IFMT(facts.st_mode), facts.st_size, facts.st_mtime_ns
+                    elif each.name != "__pycache__":
+                        folders.append(name)
     return found
 
 

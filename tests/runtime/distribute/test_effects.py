@@ -10,7 +10,7 @@ import pytest
 
 from jupyter_dtrain.runtime.setup import rank_folders
 from tests.support.folders import paths_under
-from tests.support.jobs import failure_of, submit
+from tests.support.jobs import failure_of, submit, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -161,3 +161,30 @@ def test_ranks_are_ordinary_once_the_code_takes_over():
     assert [job.logs(rank) for rank in range(4)] == ["before\n0\n", "1\n", "2\n", "3\n"]
     assert sorted(point["rank"] for point in job.metrics()) == [0, 1, 2, 3]
     assert job.artifacts() == [f"out/{rank}.txt" for rank in range(4)]
+
+
+def test_one_rank_downloads_uploads_and_starts_a_run():
+    write("wandb.py", "def init(mode='online'): return mode")
+    code = """
+        import http.server, threading, urllib.request, huggingface_hub, wandb
+        requests = []
+
+        class Service(http.server.BaseHTTPRequestHandler):
+            def do_GET(self):
+                requests.append(self.path)
+                self.rfile.read(int(self.headers.get("content-length", 0)))
+                self.send_response(200)
+                self.end_headers()
+                self.wfile.write(f'{{"url": "{address}/me/model"}}'.encode())
+            do_POST = do_GET
+
+        server = http.server.HTTPServer(("127.0.0.1", 0), Service)
+        address = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        urllib.request.urlretrieve(f"{address}/data", "data.json")
+        assert "me/model" in open("data.json").read()
+        assert huggingface_hub.HfApi(address, token=False).create_repo("me/model").repo_id == "me/model"
+        expected = ([], "disabled") if me else (["/data", "/api/repos/create"], "online")
+        assert (requests, wandb.init(mode="online")) == expected
+    """
+    submit(START + code, procs=2, env={"HF_HUB_OFFLINE": "0"}).wait()

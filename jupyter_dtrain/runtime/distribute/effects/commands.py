@@ -33,7 +33,7 @@ def _wrap_torchvision(utils: Any) -> None:
 
 
 def _run(call: Call) -> Any:
-    if not callers.is_asked_for():
+    if not callers.is_asked_for() or callers.is_irregular():
         return call()
     command = call.args[0] if call.args else call.kwargs.get("args", call.kwargs.get("command"))
     key = repr((command, call.kwargs.get("cwd"), os.getcwd()))  # each rank has its own temporary files

@@ -41,8 +41,8 @@ def start() -> None:
     wrap(os, "open", _open_by_flags, accessor)
     for name in ("mkdir", "rmdir", "remove", "unlink", "chmod", "utime"):
         wrap(os, name, _change, accessor)
-    wrap(os, "symlink", functools.partial(_change, index=1, name="dst"))
-    wrap(os, "link", _link)
+    wrap(os, "symlink", functools.partial(_change, index=1, name="dst"), accessor)
+    wrap(os, "link", _link, accessor)
     wrap(os, "truncate", _truncate)
     wrap(shutil, "rmtree", _change)
     for name in ("copyfile", "copy", "copy2", "copytree"):

@@ -20,7 +20,8 @@ _has_finished = False
 def start() -> None:
     for module in (callers, files, native_files, commands, trackers):
         module.start()
-    state.on_stop(_become_ordinary)
+    log = os.dup(1)  # the code may redirect its output
+    state.on_stop(lambda: _become_ordinary(log))
 
 
 def finish() -> None:
@@ -29,7 +30,7 @@ def finish() -> None:
     _has_finished = True
 
 
-def _become_ordinary() -> None:
+def _become_ordinary(log: int) -> None:
     node, own = places.node_folder, places.own_folder
     if _has_finished:
         return
@@ -41,7 +42,7 @@ def _become_ordinary() -> None:
         time.sleep(_POLL)
     if own != node:
         _use_node_folder()
-        _unmute()
+        _unmute(log)
 
 
 def _use_node_folder() -> None:
@@ -54,9 +55,9 @@ def _use_node_folder() -> None:
     os.chdir(cwd)
 
 
-def _unmute() -> None:
+def _unmute(log: int) -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):  # the code has closed or replaced the stream
             stream.flush()
     os.environ.pop(REPEATS_VARIABLE, None)
-    os.write(1, UNMUTE.encode())
+    os.write(log, UNMUTE.encode())

@@ -138,7 +138,7 @@ def _connect(call: Call) -> Any:
             files.separate(place, keeps_content=True)
         return _at(call, place, query)() if places.redirected(path) is not path else call()
     if "/." in place or not (turn := files.turn_at(place, by_any_library=True)):  # a hidden folder is a cache
-        return _at(call, _databases[place], query)() if place in _databases else call()
+        return _at(call, _databases[place], query)() if place in _databases and is_repeating() else call()
     if not (turn.is_mine or _is_large(place) or (place in _databases and os.path.exists(place))):
         _copy_database(place)
     turn.exchange()  # the database must not change while it is copied

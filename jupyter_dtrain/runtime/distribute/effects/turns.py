@@ -83,11 +83,7 @@ def has_unsettled() -> bool:
 
 def settle(place: str) -> None:
     """Waits, before a read of a shared file, until the rank that writes it has got to this line too."""
-    if (
-        place in _unsettled
-        and callers.is_asked_for(place, by_any_library=True)
-        and not callers.is_irregular()
-    ):
+    if place in _unsettled and callers.is_asked_for(by_any_library=True) and not callers.is_irregular():
         group = places.sharers_of(place)
         written = [name for name in _unsettled if places.sharers_of(name) is group]
         still_open = [index for index, name in enumerate(written) if _is_open(_unsettled[name]())]
