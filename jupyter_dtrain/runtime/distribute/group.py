@@ -7,7 +7,6 @@ import datetime
 import functools
 import os
 import pickle
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +15,9 @@ import torch.distributed as dist
 
 from ...errors import DTrainError
 from ..protocol.rank_channel import NO_NCCL_VARIABLE
+from .relay import MessageRelay
 
-# Every exchange begins with a message of one size, so that ranks that disagree can say so, and don't hang.
-_MESSAGE_BYTES = 1 << 14
-_HEADER = struct.Struct("<56sq")  # the purpose, and the length of the content
-_ROOM = _MESSAGE_BYTES - _HEADER.size
-_LARGEST_COPY = 1 << 18  # a larger tensor is sent from its own memory
+_MOST_RELAYED = 1 << 19  # bytes from all ranks together; more is sent by the backend, from its own memory
 _NO_TIMEOUT = datetime.timedelta(days=20)  # the agents find a lost rank, and a step may take any time
 
 
@@ -42,6 +38,7 @@ class Group:
         self.rank, self.size = (ranks.index(rank), len(ranks)) if ranks else (rank, size)
         self._name = name
         self._backends: dict[str, Any] = {}
+        self._room = _MOST_RELAYED // self.size
 
     def exchange(self, purpose: str, value: Any) -> list[Any]:
         """Returns every rank's `value`. `purpose` completes "rank 1 …", as in "loads a batch"."""
@@ -49,15 +46,13 @@ class Group:
 
     def exchange_bytes(self, purpose: str, content: bytes | bytearray) -> list[memoryview]:
         """Returns every rank's `content`, which may be of any length."""
-        first = _HEADER.pack(purpose.encode(), len(content)) + content[:_ROOM]
-        messages = self._gather_bytes(first, _MESSAGE_BYTES)
-        purposes, lengths = zip(*map(_HEADER.unpack_from, messages))
+        short = bytes(content) if len(content) <= self._room else b""
+        purposes, lengths, shorts = zip(*self._relay.exchange((purpose, len(content), short)))
         for rank, other in enumerate(purposes):
             if other != purposes[0]:
-                ours, theirs = (each.rstrip(b"\0").decode(errors="replace") for each in (purposes[0], other))
-                raise OutOfStepError(f"rank 0 {ours} while rank {rank} {theirs}")
-        if max(lengths) <= _ROOM:
-            return [each[_HEADER.size :][:length] for each, length in zip(messages, lengths)]
+                raise OutOfStepError(f"rank 0 {purposes[0]} while rank {rank} {other}")
+        if max(lengths) <= self._room:
+            return [memoryview(bytearray(each)) for each in shorts]
         # Each rank sends its own length, since often only one has much to send.
         contents = [bytearray(content if rank == self.rank else size) for rank, size in enumerate(lengths)]
         backend = self._backend(torch.device("cpu"))
@@ -69,7 +64,7 @@ class Group:
     def gather_into(self, places: Sequence[Any], own: Any, parts: Sequence[Any] | None = None) -> None:
         """Copies each rank's tensor into its place, unless that is empty. `parts` may have their bytes."""
         if parts is None and own.is_cpu:
-            is_small = max(each.numel() for each in places) * own.element_size() <= _LARGEST_COPY
+            is_small = max(each.numel() for each in places) * own.element_size() <= self._room
             purpose = f"gathers {sum(each.numel() for each in places)} numbers"
             exchanged = self.exchange_bytes(purpose, to_bytes(own) if is_small else b"")
             parts = exchanged if is_small else None
@@ -86,7 +81,7 @@ class Group:
     def reduce(self, own: Any, is_maximum: bool = False) -> Any:
         """Returns the sum, or else the maximum, of the ranks' tensors."""
         if own.is_cpu and own.numel():
-            is_small = own.numel() * own.element_size() <= _ROOM
+            is_small = own.numel() * own.element_size() <= self._room
             parts = self.exchange_bytes(f"adds up {own.numel()} numbers", to_bytes(own) if is_small else b"")
             if is_small:
                 stacked = _from_bytes(b"".join(parts), own.dtype).view(self.size, *own.shape)
@@ -103,17 +98,17 @@ class Group:
             [torch.view_as_real(tensor) if tensor.is_complex() else tensor]
         )
 
-    def _gather_bytes(self, content: bytes | bytearray, length: int) -> list[memoryview]:
-        received = memoryview(bytearray(length * (self.size + 1)))
-        received[: len(content)] = content
-        own, *rows = torch.frombuffer(received, dtype=torch.uint8).view(-1, length)
-        self._backend(own.device).allgather([rows], [own]).wait()
-        return [received[length * index :][:length] for index in range(1, self.size + 1)]
+    @functools.cached_property
+    def _relay(self) -> MessageRelay:
+        return MessageRelay(self._store("relay"), self.rank, self.size)
+
+    def _store(self, user: str) -> Any:
+        return dist.PrefixStore(f"dtrain/{self._name}/{user}", _job_store(*self._in_job))
 
     def _backend(self, device: Any) -> Any:
         kind = "nccl" if _takes_nccl(device) else "gloo"
         if kind not in self._backends:
-            store = dist.PrefixStore(f"dtrain/{self._name}/{kind}", _store(*self._in_job))
+            store = self._store(kind)
             if kind == "nccl":
                 options = dist.ProcessGroupNCCL.Options()
                 options._timeout = _NO_TIMEOUT
@@ -144,7 +139,7 @@ def _takes_nccl(device: Any) -> bool:
 
 
 @functools.cache
-def _store(rank: int, size: int) -> Any:
+def _job_store(rank: int, size: int) -> Any:
     # With `multi_tenant`, the code can still form a group of its own on this port.
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     return dist.TCPStore(address, port, size, rank == 0, _NO_TIMEOUT, False, multi_tenant=True)

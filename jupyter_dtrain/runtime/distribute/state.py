@@ -24,8 +24,9 @@ def start() -> None:
 
 def stop() -> None:
     """Lets each rank go on by itself, as when the code turns out to know about ranks."""
-    while _on_stop:
-        _on_stop.pop()()
+    with local_work(can_exchange=True):
+        while _on_stop:
+            _on_stop.pop()()
     _state.thread = None
 
 

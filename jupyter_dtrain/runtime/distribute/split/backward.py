@@ -83,6 +83,8 @@ def _backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         drift.require_equal("the loss", [tensors] if isinstance(tensors, torch.Tensor) else tensors)
     has_graph = bool(args[2] if len(args) > 2 else kwargs.get("create_graph"))
     _, reached = _run(lambda: original(tensors, *args, **kwargs), has_graph, may_start_early=not has_graph)
+    if reached or _passes.with_graph:
+        world().exchange("ends a backward pass", None)  # a bucket alone would wait for ever for a rank
     # A pass through a gradient's graph need not reach the call's outputs.
     for averager in sorted({*reached, *_passes.with_graph}, key=lambda each: -each.number):
         averager.finish_with_graph() if has_graph else averager.finish()
