@@ -30,6 +30,7 @@ def finish() -> None:
     _has_finished = True
 
 
+@state.local_work()
 def _become_ordinary(log: int) -> None:
     node, own = places.node_folder, places.own_folder
     if _has_finished:
