@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..frameworks import process_groups
 from ..graph.introspection import kinds_of, module_vars
 from ..graph.reduction import Invoke, Receiver, look_up
 from ..protocol.environment import looks_secret
@@ -199,10 +200,12 @@ class Recorder:
 
 def _has_sharded_objects() -> bool:
     """Returns whether this process has a sharded tensor or model. Most jobs only import their classes."""
+    if process_groups.never_formed:
+        return False
     classes = [cls for module, name in _SHARDED_CLASSES.items() if (cls := module_vars(module).get(name))]
-    return bool(classes) and any(
-        issubclass(type(each), tuple(classes)) for each in gc.get_referrers(*classes)
-    )
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return bool(classes) and not set(map(id, classes)).isdisjoint(map(id, map(type, gc.get_objects())))
 
 
 def _take_module(baseline: Baseline, name: str, module: object) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 from ..protocol.rank_channel import NO_NCCL_VARIABLE
 from ..system.import_hooks import when_imported
 
+never_formed = False  # whether it is certain that this process has formed no group so far
+
 
 def prepare() -> None:
     """Makes the default group take CPU tensors too, once torch is imported.
@@ -21,12 +23,15 @@ def prepare() -> None:
 
 
 def _add_gloo(c10d: Any) -> None:
+    global never_formed
     if not (hasattr(c10d, "BackendConfig") and c10d.is_gloo_available()):
         return
-    original = c10d.BackendConfig.__init__
+    original, never_formed = c10d.BackendConfig.__init__, True
 
     @functools.wraps(original)
     def configure(config: Any, backend: str, *args: Any, **kwargs: Any) -> None:
+        global never_formed
+        never_formed = False
         original(config, backend, *args, **kwargs)
         chosen = getattr(config, "device_backend_map", {})
         if backend == "undefined" and chosen.get("cuda") == "nccl":

@@ -195,3 +195,15 @@ def test_a_model_that_was_sharded_over_gpus_comes_back_on_the_cpu(notebook, shar
     body = f"torch.cuda.set_device(rank)\n{shard}\nx = x.cuda()\noptimiser = train(net)\nx = x.cpu()"
     notebook.run(f"%%dtrain submit --procs 2 --accelerator gpu:2{IMPORTS}{body}")
     notebook.run("assert_same(net, optimiser, *trained())")
+
+
+def test_a_model_whose_sharding_is_not_understood_is_left_as_it_was(notebook):
+    body = (
+        "fully_shard(model); steps = 3\ntype(model)._get_fsdp_state = None  # as in another release of torch"
+    )
+    notebook.run(
+        "import torch\nmodel = torch.nn.Linear(2, 2)\nweight = model.weight",
+        f"%%dtrain submit --procs 1{IMPORTS}{body}",
+    )
+    assert notebook.value("type(model).__name__, model.weight is weight, steps") == ("Linear", True, 3)
+    assert "sharded over the ranks" in error_of(notebook, "model(torch.ones(2))")
