@@ -198,9 +198,7 @@ def test_a_model_that_was_sharded_over_gpus_comes_back_on_the_cpu(notebook, shar
 
 
 def test_a_model_whose_sharding_is_not_understood_is_left_as_it_was(notebook):
-    body = (
-        "fully_shard(model); steps = 3\ntype(model)._get_fsdp_state = None  # as in another release of torch"
-    )
+    body = "fully_shard(model); steps = 3\ntype(model)._get_fsdp_state = None  # as in another torch"
     notebook.run(
         "import torch\nmodel = torch.nn.Linear(2, 2)\nweight = model.weight",
         f"%%dtrain submit --procs 1{IMPORTS}{body}",
