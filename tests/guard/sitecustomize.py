@@ -37,4 +37,10 @@ if _address := os.environ.get("TESTS_PRELOADED_PYTHON"):
     ):
         import preloading
 
-        preloading.hand_over(_address)
+        preloading.hand_over(f"{_address}.socket", detach=True)
+
+# A job's own Ray processes start as they do for users, since its variables and paths are under test there.
+if "TEST_RAY_NODE" in os.environ and "DTRAIN_JOB_ID" not in os.environ and "/ray/_private/" in sys.argv[0]:
+    import preloading
+
+    preloading.join_ray_node(os.environ["TEST_RAY_NODE"])

@@ -22,7 +22,7 @@ def _preloaded_python():
         if modules not in servers:
             address = os.path.join(folder, str(len(servers)))
             with socket.socket(socket.AF_UNIX) as listener:
-                listener.bind(address)
+                listener.bind(f"{address}.socket")  # a follower inherits no variable that names a socket
                 listener.listen()
                 command = [sys.executable, "-P", "-c", _SERVE, str(listener.fileno()), *_ALWAYS, *modules]
                 options = {"env": environment, "cwd": folder, "stdin": subprocess.DEVNULL}
