@@ -18,6 +18,7 @@ SETTINGS = {
     "@jupyterlab/apputils-extension/themes": {"theme": "JupyterLab Light"},
     "@jupyterlab/docmanager-extension/plugin": {"autosave": False},
 }
+PAGE_CONFIG = {"buildAvailable": False, "buildCheck": False}  # the check runs Yarn for every page
 
 
 class Server:
@@ -41,6 +42,9 @@ class Server:
             "ServerApp.base_url": "/user/me/",
             "ServerApp.allow_root": True,
             "ServerApp.jpserver_extensions": "notebook=True",
+            "ServerApp.tornado_settings": {
+                "page_config_data": {"buildAvailable": False, "buildCheck": False}
+            },
             "LabApp.expose_app_in_browser": True,
             "LabApp.extension_manager": "readonly",
             "JupyterNotebookApp.expose_app_in_browser": True,
