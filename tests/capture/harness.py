@@ -30,9 +30,8 @@ loader.save_results(results, secrets)
 """
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [__name__, "IPython.core.interactiveshell", "jupyter_dtrain.capture.captured"]
-)
+_context.set_forkserver_preload([__name__, "tests.capture.preloaded"])
+_KEPT_VARIABLES = ("PATH", "PYTHONPATH", "HF_HUB_OFFLINE", "OPENBLAS_NUM_THREADS", "OMP_WAIT_POLICY")
 
 
 class Notebook:
@@ -119,9 +118,7 @@ class Job(SimpleNamespace):
         root, hidden = self.place / "root", self.place / "hidden"
         shutil.rmtree(root, ignore_errors=True)
         shutil.copytree(self.bundle / "files", root)
-        kept = {
-            name: os.environ[name] for name in ("PATH", "PYTHONPATH", "HF_HUB_OFFLINE") if name in os.environ
-        }
+        kept = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
         env = {
             **kept,
             "HOME": str(self.place),
