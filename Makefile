@@ -9,7 +9,8 @@ export PATH := $(BIN):$(PATH)
 # Or an install with --no-compile would be compiled anew by every process.
 unexport PYTHONDONTWRITEBYTECODE
 BACKENDS := ,ray,codeflare,dask,vertex,s3
-FRAMEWORKS := torch._dynamo, tensorflow, jax, distributed, ray.data, ray.train.torch, ray.dashboard.head
+FRAMEWORKS := torch._dynamo, transformers.trainer, lightning, tensorflow, jax, distributed, ray.data, ray.train.torch, \
+	ray.dashboard.head
 MODEL := distilbert/distilbert-base-uncased
 # An install copies the built extension, so it is made again when one of these changes.
 FRONT_END := hatch_build.py package-lock.json $(shell find labextension/src labextension/style -type f)
