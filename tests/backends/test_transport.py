@@ -167,7 +167,7 @@ def replaceable_ray(tmp_path):
             ingress.target = cluster.dashboard_port
 
         use(old)
-        yield {"backend": "ray", "address": ingress.url, "poll": 0.2}, lambda: old.stop() or use(new)
+        yield {"backend": "ray", "address": ingress.url, "poll": 0.5}, lambda: old.stop() or use(new)
 
 
 @pytest.mark.parametrize("cluster", [replaceable_dask, replaceable_ray])

@@ -4,6 +4,8 @@ The process that was started sends its command, environment, folder and open fil
 does the work. The first process stays until that ends, so a search by command line still finds it.
 """
 
+import atexit
+import contextlib
 import fcntl
 import gc
 import importlib.util
@@ -94,6 +96,7 @@ def _python_path():
 
 def _fork_for_each(listener, modules):
     """Imports the modules, and forks for each connection. Returns in each fork, as `_take_over` does."""
+    atexit.register(_exit_at_once)  # registered first, so that it runs last
     for module in modules:
         importlib.import_module(module)
     gc.freeze()
@@ -107,6 +110,14 @@ def _fork_for_each(listener, modules):
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
     return _take_over(client)
+
+
+def _exit_at_once():
+    """Skips freeing the modules, for which a fork would first copy their memory. Nobody reads its status."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(0)
 
 
 def _take_over(client):

@@ -118,7 +118,7 @@ def on_ray(shared_ray, ray_ingress, project, monkeypatch):
         return [each for each in found if job_id in str(each)]
 
     return Harness(
-        {"backend": "ray", "address": ray_ingress.url, "poll": 0.2},
+        {"backend": "ray", "address": ray_ingress.url, "poll": 0.5},
         lose_next_reply=lambda: setattr(ray_ingress, "loses_submit_reply", True),
         leftovers=leftovers,
     )
