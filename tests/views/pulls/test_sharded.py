@@ -158,6 +158,8 @@ def test_shards_are_kept_when_a_rank_is_stopped_inside_a_collective(notebook, st
     body = """
 fully_shard(net), fully_shard(frozen)
 optimiser, large = train(net), ones(1 << 20, device_mesh=net.scale.device_mesh, placements=[Shard(0)])
+made = fully_shard(nn.Linear(800, 800))
+made.weight.data.fill_(3)
 print("trained", flush=True)
 if rank == 0:
     frozen.bias.grad = torch.ones_like(frozen.bias)
@@ -177,7 +179,9 @@ __import__("time").sleep(600)
     )
     assert notebook.value("frozen.bias.grad") is None  # only rank 0 had its part
     assert "`large` is sharded, with 8,388,608 bytes in all" in error_of(notebook, "large + 1")
-    assert sum(each.stat().st_size for each in store.folder(job.id).results.rglob("*.bin")) < 100_000
+    assert notebook.value("made.weight.sum().item()") == 3 * 800 * 800  # over --max-size too, but a model
+    stored = sum(each.stat().st_size for each in store.folder(job.id).results.rglob("*.bin"))
+    assert stored < 800 * 801 * 8 + 100_000
 
 
 @pytest.mark.gpu

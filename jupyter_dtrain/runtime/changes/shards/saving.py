@@ -187,12 +187,15 @@ class ShardSaver:
     def _leave_out_large(
         self, paths: Mapping[ShardedValue, Paths], most: int, asked: Collection[str]
     ) -> None:
-        """Applies --max-size by what every rank knows, so that no rank saves shards that can't be used."""
+        """Applies --max-size by what every rank knows, so that no rank saves shards that can't be used.
+
+        Parameters are exempt: they are the job's work, and a model is sharded because it is large.
+        """
         sizes: Counter[str] = Counter()
         for value, own in paths.items():
             sizes.update(dict.fromkeys(own, 0 if _is_meta(value) else value.whole_size))
         for value, own in paths.items():
-            if all(sizes[name] > most and name not in asked for name in own):
+            if not value.is_parameter and all(sizes[name] > most and name not in asked for name in own):
                 size = min(sizes[name] for name in own)
                 value.lost = (
                     f"is sharded, with {size:,} bytes in all, which is over --max-size, so it did "
