@@ -53,8 +53,11 @@ def start() -> None:
 
 
 def _wrap_saver(function: str, index: int, name: str, module: Any) -> None:
+    def handler(call: Call) -> Any:
+        return _save(call.with_whole_tensors(), index, name)
+
     owner, _, last = function.rpartition(".")
-    wrap(getattr(module, owner, None) if owner else module, last, lambda call: _save(call, index, name))
+    wrap(getattr(module, owner, None) if owner else module, last, handler)
 
 
 def _save_with_torch(call: Call) -> Any:

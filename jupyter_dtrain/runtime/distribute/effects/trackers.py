@@ -27,12 +27,11 @@ def start() -> None:
     when_imported("huggingface_hub.hf_api", _wrap_hub)
     for package in ("tensorboard.summary.writer", "tensorboardX"):
         when_imported(f"{package}.event_file_writer", _wrap_tensorboard)
+    when_imported("wandb", _wrap_wandb)
     if is_repeating():
         earlier = {name: os.environ.get(name) for name in _SWITCHES}
         os.environ.update(_SWITCHES)
         state.on_stop(functools.partial(_restore, earlier))
-        when_imported("wandb", lambda wandb: _disable(wandb, "init", mode="disabled"))
-        when_imported("wandb", lambda wandb: wrap(wandb, "login", lambda call: is_repeating() or call()))
         when_imported("neptune_scale", lambda neptune: _disable(neptune.Run, "__init__", mode="disabled"))
         when_imported("neptune", _disable_neptune)
         when_imported("comet_ml", _disable_comet)
@@ -53,6 +52,21 @@ def _disable(owner: Any, name: str, **switches: object) -> None:
         return call()
 
     wrap(owner, name, handler)
+
+
+def _wrap_wandb(wandb: Any) -> None:
+    def init(call: Call) -> Any:
+        run: Any = call()
+        if log := getattr(run, "log", None):  # a disabled run would read no tensor, and so gather none
+            run.log = lambda *args, **kwargs: Call(log, args, kwargs).with_whole_tensors()()
+            if getattr(wandb, "run", None) is run:
+                wandb.log = vars(run)["log"]
+        return run
+
+    wrap(wandb, "init", init)
+    if is_repeating():
+        _disable(wandb, "init", mode="disabled")
+        wrap(wandb, "login", lambda call: is_repeating() or call())
 
 
 def _disable_neptune(neptune: Any) -> None:
@@ -122,6 +136,7 @@ def _methods_of(cls: type) -> list[str]:
 
 
 def _on_rank_0(call: Call) -> Any:
+    call = call.with_whole_tensors()
     if is_repeating():
         return None
     with state.local_work():
@@ -131,5 +146,5 @@ def _on_rank_0(call: Call) -> Any:
 def _for_all_ranks(call: Call) -> Any:
     """Makes the call on rank 0. The other ranks get its result, if they are in step."""
     if callers.may_wait():
-        return Turn(places.world(), None, "calls a service").take(call)
+        return Turn(places.world(), None, "calls a service").take(call.with_whole_tensors())
     return _on_rank_0(call)

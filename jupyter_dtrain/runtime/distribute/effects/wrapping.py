@@ -8,7 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .. import state
 from ..agreement.replacing import Replacement
+
+_LAZY = state.__name__.replace(".state", ".split.lazy")  # imported only once the code has imported torch
 
 
 class Call:
@@ -19,6 +22,12 @@ class Call:
 
     def __call__(self) -> Any:
         return self._function(*self.args, **self.kwargs)
+
+    def with_whole_tensors(self) -> Call:
+        """Returns the call with its models' outputs gathered, which needs all ranks. One may then make it."""
+        if state.is_in_step() and (lazy := sys.modules.get(_LAZY)):
+            return Call(self._function, *lazy.all_whole((self.args, self.kwargs)))
+        return self
 
     def argument(self, index: int, name: str, default: Any = None) -> Any:
         return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
@@ -46,7 +55,8 @@ def wrap(owner: Any, name: str, handler: Handler, *aliases: Any) -> None:
 
     is_builtin = inspect.isbuiltin(original) and inspect.ismodule(owner)
     replacement = Replacement(owner.__name__, name, handle) if is_builtin else wrapper
+    setattr(owner, name, replacement)
     # A value from the kernel refers to the function by the module that defines it.
-    for each in (owner, sys.modules.get(getattr(original, "__module__", "")), *aliases):
+    for each in (sys.modules.get(getattr(original, "__module__", "")), *aliases):
         if getattr(each, name, None) is original:
             setattr(each, name, replacement)

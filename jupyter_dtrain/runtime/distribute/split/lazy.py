@@ -97,6 +97,11 @@ def own_rows(tensor: Any, shares: Shares, layout: Layout) -> Any:
     return tensor.own
 
 
+def all_whole(values: Any) -> Any:
+    """Returns nested containers with each lazy tensor replaced by the whole one."""
+    return tree_map_only(LazyTensor, LazyTensor.whole, values)
+
+
 def size_in_bytes(own: Any, shares: Shares) -> int:
     """Returns the size of the largest share. Unlike that of `own`, it is the same on all ranks."""
     return int(own.numel() // shares.count * shares.counts[0] * own.element_size())
