@@ -150,6 +150,53 @@ def packed_sequences():
     return train(model, lambda x, y: F.cross_entropy(model(x[..., None], (y + 1).tolist(), len(y)), y))
 
 
+def unpacked_to_the_longest_row():
+    def forward(self, packed):
+        return self.last(nn.utils.rnn.pad_packed_sequence(self.gru(packed)[0])[0])
+
+    def loss_of(x, _):
+        rows = [row[: 4 if index == 1 else 1 + index % 2, None] for index, row in enumerate(x)]
+        return model(nn.utils.rnn.pack_sequence(rows, enforce_sorted=False)).square().mean()
+
+    model = Net(forward, gru=nn.GRU(1, 6))
+    return train(model, loss_of)
+
+
+def bags_with_offsets():
+    model = Net(lambda self, text, offsets: self.last(self.bag(text, offsets)), bag=nn.EmbeddingBag(9, 6))
+    return train(model, lambda x, y: F.cross_entropy(model(torch.randint(9, [y.sum()]), y.cumsum(0) - y), y))
+
+
+def batch_size_in_an_attribute():
+    def forward(self, x):
+        state = torch.zeros(1, self.batch_size, self.width)
+        return self.last(self.gru(x.view(-1, self.batch_size, 4), state)[1][0])
+
+    model = Net(forward, gru=nn.GRU(4, 6), batch_size=6, width=6)
+    return train(model, rows=(6, 6)), model.batch_size
+
+
+def any_and_all_of_the_batch():
+    model = Net(lambda self, x, y: self.last(self.first(x * (y > 0).all() + (y > 0).any())))
+    return train(model, lambda x, y: F.cross_entropy(model(x, torch.arange(len(x)) % 2), y))
+
+
+def samples_between_the_steps():
+    model = mlp(4, 6, 3)
+    samples = [model(torch.ones(shape)) for shape in ((4,), (1, 4)) * 3]
+    return samples, train(model), torch.jit.trace(model, torch.ones(2, 4))(torch.randn(6, 4))
+
+
+def masks_of_both_kinds_as_large_as_the_batch():
+    model = nn.TransformerEncoderLayer(4, 2, 8, dropout=0)
+    future = torch.ones(6, 6).triu(1) > 0
+
+    def loss_of(_, y):
+        return model(torch.randn(6, 6, 4), future, torch.arange(6) > 2 + y[:, None])[..., 0].square().mean()
+
+    return train(model, loss_of, rows=(6, 6))
+
+
 def square_mask_as_large_as_the_batch():
     layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
     model, mask = nn.TransformerEncoder(layer, 1), nn.Transformer.generate_square_subsequent_mask(8)
@@ -320,6 +367,16 @@ def mixing_that_begins_later():
     return train(model, rows=[8] * 6), model.calls
 
 
+def mixing_by_familiar_functions():
+    def forward(self, x):
+        self.calls, x = self.calls + 1, x[list(range(len(x)))]
+        if self.calls > 3:
+            x = x[list(range(len(x)))[::-1]]
+        return self.last(self.first(x))
+
+    return train(Net(forward, calls=0), rows=[8] * 6)
+
+
 def mixing_at_random():
     def forward(self, x):
         hidden = self.norm(self.first(x))
@@ -346,7 +403,7 @@ def divided_by_the_number_of_rows():
     return train(Net(lambda self, x: self.last(self.first(x)) / len(x)))
 
 
-def fixed_batch_size():
+def batch_size_as_a_literal():
     return train(Net(lambda self, x: self.last(self.first(x.view(8, 4)))), rows=(8, 8))
 
 
@@ -402,23 +459,23 @@ def autocast_with_a_scaler():
 
 
 def compiled():
-    graphs = []
+    """Returns the results, and whether each model's first layer ran in a compiled graph."""
+    codes = []
 
     def backend(graph, _):
-        graphs.append(graph)
+        codes.append(graph.code)
         return graph.forward
 
     def forward(self, x, y):
-        return F.cross_entropy(self.last(self.norm(self.first(x).tanh()) * x.mean(-1, True)), y)
+        return F.cross_entropy(self.last(self.norm(self.first(x))), y)
 
-    plain = torch.compile(mlp(4, 6, 3), backend=backend, fullgraph=True)
     with_norm = torch.compile(Net(forward, norm=nn.BatchNorm1d(6)), backend=backend, fullgraph=True)
-    in_step = mlp(4, 6, 3)
+    in_step = mlp(4, 3)
     step = torch.compile(lambda x, y: F.cross_entropy(in_step(x), y), backend=backend)
     results = []
-    for model, loss_of in ((plain, None), (with_norm, with_norm), (in_step, step)):
-        graphs.clear()
-        results.append((train(model, loss_of), bool(graphs)))
+    for model, loss_of in ((with_norm, with_norm), (in_step, step)):
+        codes.clear()
+        results.append((train(model, loss_of, rows=[8] * 3), any("linear" in each for each in codes)))
     return results
 
 
@@ -429,10 +486,13 @@ def language_model_with_an_adapter():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     base = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=3000, **sizes))
     model = peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    is_unpadded = itertools.cycle([1, 1, 0])
 
     def loss_of(x, y):
         tokens, mask = torch.randint(3000, (len(x), 7)), (torch.arange(7) < 3 + 2 * y[:, None]).long()
-        return model(input_ids=tokens, attention_mask=mask, labels=tokens.where(mask > 0, -100)).loss
+        mask = mask | next(is_unpadded)
+        labels = tokens.where(mask > 0, -100)
+        return model(input_ids=tokens, attention_mask=mask, labels=labels, output_hidden_states=True).loss
 
     result = train(model, loss_of)
     model.gradient_checkpointing_enable()

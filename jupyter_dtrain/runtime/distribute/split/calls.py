@@ -13,7 +13,7 @@ import torch
 from ...system.import_hooks import when_imported
 from .. import state
 from ..group import world
-from . import backward, checking, compiling, drift, plans, progress, recomputation
+from . import backward, checking, compiling, drift, interception, plans, progress, recomputation
 from .models import Call, Model
 from .plans import Plan
 from .rows import Shares
@@ -25,6 +25,19 @@ _MOST_KINDS = 256
 _SMALLEST_PART = 2  # layers; a smaller part of a model that runs whole isn't worth its exchanges
 _SINGLE_ROW = "it is given a single row"
 _UNINITIALISED = "its first call creates its parameters"
+_TRACED = "it is being traced"
+_NO_ROWS = "it is given no tensor with rows"
+_FEW_ROWS = "it fails on the single row that a rank would get"
+# These usually hold only for a while, as for a last batch, a sample or a first call.
+_PASSING = (
+    _SINGLE_ROW,
+    _UNINITIALISED,
+    _TRACED,
+    _NO_ROWS,
+    _FEW_ROWS,
+    checking.EQUAL_ROWS,
+    checking.KEEPS_MORE,
+)
 
 
 @dataclasses.dataclass
@@ -33,6 +46,16 @@ class _Verdict:
     reason: str  # why there is no plan
     checked: int  # the number of the call at which it was reached
     due: int  # the number of the call from which on it is checked again
+    coincidences: int = 0  # without a plan: sizes that were equal, and may have misled the check
+
+    def holds_for(self, call: Call, first: int) -> bool:
+        if self.due <= _calls.count:
+            return False
+        return (
+            bool(self.plan.rows_of(call))
+            if self.plan
+            else plans.coincidences(call, first) >= self.coincidences
+        )
 
 
 class _Calls:
@@ -51,12 +74,16 @@ def patch() -> None:
 
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return _forward(self, *args, **kwargs) if _calls.is_inside else outermost(self, args, kwargs)
+        if _calls.is_inside or not (self._modules or self._parameters):
+            return _forward(self, *args, **kwargs)
+        return outermost(self, args, kwargs, compiling.around())
 
     torch.nn.Module.__call__ = call
+    compiling.pass_over(call, _forward, compiling.around)
     compiling.patch(original)
     backward.patch()
     when_imported("torch.utils.checkpoint", recomputation.patch)
+    when_imported("transformers.masking_utils", interception.keep_mask_tests_local)
 
 
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,36 +93,28 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _calls.original(module, *args, **kwargs)
 
 
-def _outermost(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if not state.is_in_step() or not (module._modules or module._parameters):
+def _outermost(module: Any, args: Any, kwargs: dict[str, Any], compiler: Any) -> Any:
+    forward = functools.partial(compiling.compiled_by, compiler, _forward) if compiler else _forward
+    if not state.is_in_step():
         return _forward(module, *args, **kwargs)
-    model = Model.of(module)
-    if not model.parameters or (_calls.is_in_whole and model.layer_count < _SMALLEST_PART):
-        return _run_whole(module, args, kwargs, with_split_parts=False)
-    _calls.count += 1
-    call = Call(model, module, _forward, args, kwargs)
-    reason = obstacle = _obstacle(call)
-    if not obstacle:
-        with _setting("is_inside"):
-            output, reason = _try_to_split(call)
-        if not reason:
-            return output
-    is_passing = reason in (
-        _SINGLE_ROW,
-        checking.EQUAL_ROWS,
-        _UNINITIALISED,
-    )  # as a last batch or a warm-up is
-    model.odd_calls = model.odd_calls + 1 if is_passing else 0
-    if not _calls.is_in_whole:
-        is_notable = not is_passing or (model.row_dim is None and model.odd_calls > _ATTEMPTS)
-        progress.note_whole(model.name, _is_training(model), reason, is_notable)
-    has_parts = not (obstacle or is_passing or model.is_compiled)
-    return _run_whole(module, args, kwargs, with_split_parts=has_parts)
-
-
-def _run_whole(module: Any, args: Any, kwargs: dict[str, Any], with_split_parts: bool) -> Any:
-    with _setting("is_in_whole" if with_split_parts else "is_inside"):
-        return _forward(module, *args, **kwargs)
+    model, has_parts = Model.of(module), False
+    if model.is_worth_splitting(_SMALLEST_PART if _calls.is_in_whole else 1):
+        _calls.count += 1
+        model.is_compiled |= bool(compiler)
+        call = Call(model, module, forward, args, kwargs)
+        reason = obstacle = _obstacle(call)
+        if not obstacle:
+            with _setting("is_inside"):
+                output, reason = _try_to_split(call)
+            if not reason:
+                return output
+        is_passing, is_training = reason in _PASSING, _is_training(model)
+        if not _calls.is_in_whole:
+            progress.note_whole(model.name, is_training, reason, is_passing)
+        is_minor = not is_training and model.row_dim is not None  # as are the steps of `generate`
+        has_parts = not (obstacle or is_passing or is_minor or model.is_compiled)
+    with _setting("is_in_whole" if has_parts else "is_inside"):
+        return forward(module, *args, **kwargs)
 
 
 def _obstacle(call: Call) -> str:
@@ -104,7 +123,7 @@ def _obstacle(call: Call) -> str:
     if torch._C._are_functorch_transforms_active():
         return "it is called under a `torch.func` transform"
     if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or torch.compiler.is_exporting():
-        return "it is being traced"
+        return _TRACED
     if any(torch.nn.parameter.is_lazy(each) for each in call.model.parameters):
         return _UNINITIALISED
     return call.model.obstacle()
@@ -115,13 +134,14 @@ def _try_to_split(call: Call) -> tuple[Any, str]:
     model, group = call.model, world()
     first = plans.first_batch(call)
     if first is None or _has_one_row(call, first):
-        return None, _SINGLE_ROW if first is not None else "it is given no tensor with rows"
+        has_tensor = any(isinstance(each, torch.Tensor) for each in call.leaves[: call.argument_count])
+        return None, _SINGLE_ROW if has_tensor else _NO_ROWS
     verdict = model.kinds.get(_kind(call, first))
-    if not verdict or verdict.due <= _calls.count or (verdict.plan and not verdict.plan.rows_of(call)):
+    if not verdict or not verdict.holds_for(call, first):
         verdict = _check(call, first, attempt=0)
     for attempt in range(1, _ATTEMPTS + 1):
         if not verdict.plan:
-            return None, _SINGLE_ROW if call.leaves[first].shape[0] == 1 else verdict.reason
+            return None, _shortage_of_rows(call, first) or verdict.reason
         shares = Shares(verdict.plan.rows_of(call) or 0, group)
         _calls.splits += 1
         try:
@@ -144,8 +164,35 @@ def _try_to_split(call: Call) -> tuple[Any, str]:
 
 
 def _check(call: Call, first: int, attempt: int) -> _Verdict:
-    model, group = call.model, world()
+    model = call.model
     drift.require_equal(f"the weights of `{model.name}`", model.parameters)
+    found = _find_plan(call, attempt)
+    if (
+        isinstance(found, str)
+        and found not in _PASSING
+        and model.add_batch_size(call.leaves[first].shape[:2])
+    ):
+        call.read_inputs()
+        found = _find_plan(call, attempt)
+    kind, due = _kind(call, first), _RECHECK_FACTOR * (_calls.count + 1)
+    if isinstance(found, Plan):
+        verdict = _Verdict(
+            found.including(getattr(model.kinds.get(kind), "plan", None)), "", _calls.count, due
+        )
+    else:
+        due = 0 if found == checking.EQUAL_ROWS else due
+        verdict = _Verdict(None, found, _calls.count, due, plans.coincidences(call, first))
+    if len(model.kinds) >= _MOST_KINDS:
+        del model.kinds[next(iter(model.kinds))]
+    model.kinds[kind] = verdict
+    if verdict.plan:
+        model.row_dim = verdict.plan.division[first]
+    return verdict
+
+
+def _find_plan(call: Call, attempt: int) -> Plan | str:
+    """Returns the result of a check, on which all ranks agree."""
+    model, group = call.model, world()
     with recomputation.turned_off():
         found = checking.find_plan(call, group.size, attempt)
     answers = group.exchange(f"checks `{model.name}`", found.division if isinstance(found, Plan) else found)
@@ -153,19 +200,7 @@ def _check(call: Call, first: int, attempt: int) -> _Verdict:
         found = next(
             (each for each in answers if isinstance(each, str)), "its check differs between the ranks"
         )
-    kind, due = _kind(call, first), _RECHECK_FACTOR * (_calls.count + 1)
-    if isinstance(found, Plan):
-        verdict = _Verdict(
-            found.including(getattr(model.kinds.get(kind), "plan", None)), "", _calls.count, due
-        )
-    else:
-        verdict = _Verdict(None, found, _calls.count, 0 if found == checking.EQUAL_ROWS else due)
-    if len(model.kinds) >= _MOST_KINDS:
-        del model.kinds[next(iter(model.kinds))]
-    model.kinds[kind] = verdict
-    if verdict.plan:
-        model.row_dim = verdict.plan.division[first]
-    return verdict
+    return found
 
 
 def _kind(call: Call, first: int) -> Hashable:
@@ -175,6 +210,14 @@ def _kind(call: Call, first: int) -> Hashable:
 def _has_one_row(call: Call, first: int) -> bool:
     dim, shape = call.model.row_dim, call.leaves[first].shape
     return dim is not None and dim < len(shape) and shape[dim] == 1
+
+
+def _shortage_of_rows(call: Call, first: int) -> str:
+    """Returns a plainer reason for a failed check, if the call has too few rows to share."""
+    batch, dim = call.leaves[first], call.model.row_dim
+    if batch.shape[0] == 1 or (batch.ndim == 1 and batch.is_floating_point()):  # the features of one sample
+        return _SINGLE_ROW
+    return _FEW_ROWS if dim is not None and dim < batch.ndim and batch.shape[dim] < 2 * world().size else ""
 
 
 def _is_training(model: Model) -> bool:

@@ -20,6 +20,7 @@ from .models import Call
 from .plans import Division, Plan
 from .trials import Trial, Unsplittable
 
+KEEPS_MORE = "it keeps something new at every call"
 EQUAL_ROWS = "its rows are all equal, so that a check can't tell whether it mixes them"
 _SCALE = 2  # of the parts' gradients, as between real ranks: it shows a backward step that isn't linear
 _GRADIENT_SAMPLES = 4096
@@ -36,7 +37,7 @@ def find_plan(call: Call, ranks: int, attempt: int) -> Plan | str:
             with contextlib.suppress(_FoundState):
                 return _search(call, ranks, attempt)
             call.read_inputs()
-    return "it keeps something new at every call"
+    return KEEPS_MORE
 
 
 def _search(call: Call, ranks: int, attempt: int) -> Plan | str:

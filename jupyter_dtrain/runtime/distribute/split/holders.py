@@ -7,6 +7,7 @@ import dis
 import functools
 import random
 import sys
+from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -90,7 +91,7 @@ class Reachable:
             if _is_users_class(value):
                 self.holders[id(value)] = value
                 yield from (*vars(value).values(), *value.__bases__)
-        elif isinstance(value, (torch.nn.Module, SimpleNamespace)) or _is_users_class(type(value)):
+        elif isinstance(value, (torch.nn.Module, SimpleNamespace, Namespace)) or _is_users_class(type(value)):
             self.modules += [value] if isinstance(value, torch.nn.Module) else []
             yield from (getattr(value, "__dict__", None), type(value))
 

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import reductions
-from .compiling import uncompiled
+from .compiling import pass_over, uncompiled
 
 _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 # These can't mix rows. A model may call them only under autocast or checkpointing, which a check turns off.
@@ -75,10 +75,10 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
         if torch.compiler.is_compiling():
             if func in self._forms and _form(args, kwargs) in self._forms[func]:
                 return _run_uncompiled(self, func, args, kwargs)
-        elif func in reductions.FUNCTIONS or func in self._forms:
-            return self.run(func, args, kwargs)
         else:
-            self.seen.add(func)
+            self.seen.add(use_of(func))
+            if func in reductions.FUNCTIONS or func in self._forms:
+                return _run_uncompiled(self, func, args, kwargs)
         return func(*args, **kwargs)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -96,19 +96,40 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
             self.shared.swap()
 
 
+def use_of(func: Any) -> Hashable:
+    """Returns a function that a mode was given, with the line that calls it unless that is torch's own."""
+    frame = sys._getframe(2)
+    file = frame.f_code.co_filename
+    return (func,) if file.startswith(_LIBRARY_FOLDERS) else (func, file, frame.f_lineno)
+
+
+def keep_mask_tests_local(masking_utils: Any) -> None:
+    """Hides the test by which transformers skips an attention mask that masks nothing.
+
+    A rank may do that for its own rows. And the test, `sum() == numel()`, is wrong with all ranks' sum.
+    """
+    original: Any = getattr(masking_utils, "fast_all", None)
+
+    def fast_all(mask: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return original(mask)
+
+    if original:
+        masking_utils.fast_all = fast_all
+
+
 def names_of(seen: Iterable[Any]) -> list[str]:
-    """Returns the names of those among some functions and operations that could mix rows."""
-    funcs = (each.func if isinstance(each, Operation) else each for each in seen)
-    return sorted({getattr(func, "__name__", str(func)) for func in funcs} - _HARMLESS)
+    """Returns the names of those among some uses and operations that could mix rows."""
+    return sorted({getattr(func, "__name__", str(func)) for func, *_ in seen} - _HARMLESS)
 
 
 def _form(args: Any, kwargs: dict[str, Any]) -> Hashable:
     if not args or not isinstance(args[0], torch.Tensor):
         return None
     dims = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
-    return args[0].ndim, tuple(dims) if isinstance(dims, (tuple, list)) else dims if type(
-        dims
-    ) is int else None
+    if isinstance(dims, (tuple, list)):
+        return args[0].ndim, tuple(dims)
+    return args[0].ndim, dims if type(dims) is int else None
 
 
 def _calling_code() -> Hashable:
@@ -119,3 +140,4 @@ def _calling_code() -> Hashable:
 
 
 _run_uncompiled = uncompiled(Interceptor.run)
+pass_over(Interceptor.__torch_function__, use_of)

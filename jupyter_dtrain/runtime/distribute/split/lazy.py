@@ -19,6 +19,7 @@ from ....errors import DTrainError
 from .. import state
 from ..group import world
 from . import reductions
+from .compiling import uncompiled
 from .rows import Layout, Shares, leave
 
 SMALLEST_BYTES = 1 << 18  # of a rank's rows; a smaller output is gathered at once
@@ -66,6 +67,7 @@ class LazyTensor(torch.Tensor):  # type: ignore[misc]
         return self._gathered
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if args and isinstance(args[0], cls) and not args[0].is_gathered:

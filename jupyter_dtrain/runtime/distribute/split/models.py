@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from . import trees
+from . import padding, trees
 from .gradients import GradientAverager
 from .holders import Entry, Reachable
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SETTINGS = (bool, int, float)
+_BATCH_SIZE = re.compile(r"batch|^(b|bs|bsz)$", re.IGNORECASE)
+_IDLE_CALLS = 200  # of other models, after which a description may be dropped
+_RATES = ("p", "dropout")  # the only settings of torch's own layers that switch something on
 
 
 class Model:
-    """Holds what is known about a module. It has no reference to the module, which can therefore be freed."""
+    """Holds what is known about a module. It does not refer to the module, which can therefore be freed."""
 
     def __init__(self, module: Any) -> None:
+        hasattr(module, "forward")  # TorchScript stores a method at its first use, which is no state
         found = reachable_from(module)
-        self._attributes = [vars(each) for each in found.modules]
+        self._attributes = [vars(each) for each in found.modules if "_modules" in vars(each)]  # not if traced
         self._structure = self._read_structure()
         own = (parameter for each in found.modules for parameter in each._parameters.values())
         self.parameters = list({id(each): each for each in own if each is not None}.values())
         self.sparse = [each.weight for each in found.modules if vars(each).get("sparse") is True]
         self.layer_count = sum(any(True for _ in each.parameters(recurse=False)) for each in found.modules)
+        self.has_bags = any(isinstance(each, torch.nn.EmbeddingBag) for each in found.modules)
+        self._computes_a_weight = isinstance(module, torch.nn.utils.parametrize.ParametrizationList)
         self.name = _name_of(module) if self.parameters else ""
         # The attributes, globals and dictionary items that a call reads tensors from, or sets.
         self.state: list[Entry] = []
@@ -36,29 +45,45 @@ class Model:
         self._settings = [
             entry
             for entry in found.entries
-            if type(entry.get()) in _SETTINGS and id(entry.holder) not in libraries
+            if type(entry.get()) in _SETTINGS and (id(entry.holder) not in libraries or entry.key in _RATES)
         ]
         self.kinds: dict[Hashable, Any] = {}
         self.row_dim: int | None = None  # of its first batch, in the latest plan
         self.misses = 0  # calls in a row that left their plan
-        self.odd_calls = 0  # in a row, that ran whole for a reason that usually passes
+        self._last_use = 0
         self.has_lazy_outputs = False
-        self.is_compiled = hasattr(module, "_orig_mod")  # or once a call has compiled something
+        # Also set once a call has compiled something.
+        self.is_compiled = hasattr(module, "_orig_mod") or bool(getattr(module, "_compiled_call_impl", None))
         self._averager: GradientAverager | None = None
 
     @classmethod
     def of(cls, module: Any) -> Model:
         """Returns the module's description, which is made anew if its layers or hooks have changed."""
-        model = _models.get(id(module))
-        if model is None:
+        model, now = _models.get(id(module)), next(_uses)
+        if model is None and module not in _described:
+            # A module's own hook or bound method leads from its description back to it, and keeps it alive.
+            for key in [key for key, each in list(_models.items()) if each._last_use + _IDLE_CALLS < now]:
+                _forget(key)
+            _described[module] = True
             weakref.finalize(module, _forget, id(module)).atexit = False
         if model is None or model._structure != model._read_structure():
             _forget(id(module))
             model = _models[id(module)] = cls(module)
+        model._last_use = now
         return model
+
+    def is_worth_splitting(self, fewest_layers: int) -> bool:
+        return bool(self.parameters) and self.layer_count >= fewest_layers and not self._computes_a_weight
 
     def add_state(self, entries: Sequence[Entry]) -> None:
         self.state = list({entry.identity: entry for entry in [*self.state, *entries]}.values())
+
+    def add_batch_size(self, sizes: Sequence[int]) -> bool:
+        """Makes inputs of attributes and globals that may be the number of rows. Tells if any is new."""
+        found = [each for each in self._settings if type(each.get()) is int and each.get() in {*sizes} - {1}]
+        count = len(self.state)
+        self.add_state([each for each in found if _BATCH_SIZE.search(str(each.key))] or found)
+        return len(self.state) > count
 
     def mode(self) -> Hashable:
         """Returns what may switch a part of the model on or off: flags, zeros and frozen parameters."""
@@ -94,7 +119,13 @@ class Model:
             structure += [len(each.get(name, ())) for name in _HOOKS]
             for parameter in each["_parameters"].values():
                 if parameter is not None:
-                    structure += id(parameter), type(parameter), parameter.dtype, parameter.device
+                    structure += (
+                        id(parameter),
+                        type(parameter),
+                        parameter.dtype,
+                        parameter.device,
+                        parameter.size(),
+                    )
         return structure
 
     def _holds_tensors(self, entry: Entry) -> bool:
@@ -115,7 +146,11 @@ class Call:
     def __init__(
         self, model: Model, module: Any, forward: Callable[..., Any], args: Any, kwargs: Any
     ) -> None:
-        self.model, self.module, self.arguments = model, module, (args, kwargs)
+        self.model, self.module, self.arguments = (
+            model,
+            module,
+            (padding.padded(args, model.has_bags), kwargs),
+        )
         self._forward = forward
         self.read_inputs()
 
@@ -144,7 +179,7 @@ class Call:
         try:
             for index, value in state.items():
                 entries[index].set(value)
-            output = self._forward(self.module, *arguments[0], **arguments[1])
+            output = self._forward(self.module, *padding.restored(arguments[0]), **arguments[1])
             return output, {
                 index: entries[index].get() for index in state if entries[index].get() is not state[index]
             }
@@ -154,6 +189,8 @@ class Call:
 
 
 _models: dict[int, Model] = {}
+_described = WeakIdKeyDictionary()
+_uses = itertools.count()
 
 
 def reachable_from(module: Any) -> Reachable:
@@ -178,7 +215,8 @@ def _name_of(module: Any) -> str:
     scopes = [vars(sys.modules["__main__"])]
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if not str(frame.f_globals.get("__name__")).startswith(("torch.", f"{__package__}.")):
+        is_ours = str(frame.f_globals.get("__name__")).startswith(("torch.", f"{__package__}."))
+        if not is_ours and not issubclass(type(frame.f_locals.get("self")), torch.nn.Module):
             scopes.append(frame.f_locals)
     variables = [
         pair for scope in scopes for pair in list(scope.items()) if pair[0][0] != "_" and pair[0] != "self"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 
@@ -13,7 +13,7 @@ from . import trees
 from .interception import Treatment
 from .models import Call
 
-_MOST_DIVISIONS = 8  # for each dimension that may hold the rows
+_MOST_DIVISIONS = 12  # for each dimension that may hold the rows
 
 Division = tuple[Optional[int], ...]  # for each input, the dimension of its rows, or None if it has none
 ROW_COUNT = "the number of rows"  # in place of an output's layout
@@ -63,21 +63,41 @@ def first_batch(call: Call) -> int | None:
 def divisions(call: Call, first: int) -> Iterator[Division]:
     """Yields the likeliest divisions first. Inputs of one shape and type are divided alike."""
     kinds: list[Any] = [
-        (index < call.argument_count, getattr(leaf, "dtype", type(leaf)), sizes_of(leaf))
+        (index < call.argument_count, getattr(leaf, "dtype", type(leaf)), sizes_of(leaf), _square_mask(leaf))
         for index, leaf in enumerate(call.leaves)
     ]
     for dim, rows in enumerate(sizes_of(call.leaves[first])[:2]):
         options: dict[Hashable, list[int | None]] = {kinds[first]: [dim]}
         for kind in kinds:
-            is_argument, dtype, sizes = kind
+            is_argument, dtype, sizes, mask = kind
             dims = sorted(
                 (each for each, size in enumerate(sizes[:3]) if size == rows), key=lambda it: it != dim
             )
-            options.setdefault(kind, [*dims, None] if is_argument and dtype is not int else [None, *dims])
+            place = 0 if not is_argument or dtype is int else len(dims) if not mask else int(mask.is_constant)
+            options.setdefault(kind, [*dims[:place], None, *dims[place:]])
         choices = itertools.product(*(range(len(each)) for each in options.values()))
         for choice in sorted(itertools.islice(choices, 4096), key=sum)[: _MOST_DIVISIONS * (rows > 1)]:
             chosen = {kind: options[kind][position] for kind, position in zip(options, choice)}
             yield tuple(chosen[kind] for kind in kinds)
+
+
+def coincidences(call: Call, first: int) -> int:
+    """Counts the inputs' sizes that equal one which could be the number of rows."""
+    sizes = [size for leaf in call.leaves for size in sizes_of(leaf)]
+    return sum(map(sizes.count, call.leaves[first].shape[:2]))
+
+
+class _Mask(NamedTuple):
+    identity: int
+    is_constant: bool  # it may then be for padding, with rows, as well as for attention
+
+
+def _square_mask(leaf: Any) -> _Mask | None:
+    """Recognises what may be an attention mask, which has no rows even if it is as long as the batch."""
+    is_square = type(leaf) is torch.Tensor and leaf.ndim == 2 and leaf.shape[0] == leaf.shape[1] > 1
+    if is_square and leaf.layout == torch.strided and torch.equal(leaf[1:, 1:], leaf[:-1, :-1]):
+        return _Mask(id(leaf), bool((leaf == leaf[0, 0]).all()))
+    return None
 
 
 def sizes_of(leaf: Any) -> tuple[int, ...]:

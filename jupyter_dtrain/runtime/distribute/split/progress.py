@@ -16,6 +16,7 @@ _NO_CALLS = "Only calls of a `torch.nn.Module` with parameters are split, and it
 _reported: set[tuple[str, bool, str]] = set()
 _reasons: dict[str, str] = {}
 _split: set[str] = set()
+_waiting: list[tuple[str, bool, str]] = []
 
 
 def has_split() -> bool:
@@ -29,14 +30,22 @@ def note_split(name: str, is_training: bool, shares: Sequence[int]) -> None:
     _report(name, is_training, shares, "")
 
 
-def note_whole(name: str, is_training: bool, reason: str, is_notable: bool) -> None:
-    _reasons[name] = reason if is_notable else _reasons.get(name, reason)
-    if is_notable:
+def note_whole(name: str, is_training: bool, reason: str, is_passing: bool) -> None:
+    """Reports a call that runs whole. A passing reason waits, and is dropped if another call is split."""
+    if not is_passing:
+        _reasons[name] = reason
         _report(name, is_training, [], reason)
+    elif name not in _reasons:
+        if not _waiting:
+            state.on_stop(_report_waiting)
+        _reasons[name] = reason
+        _waiting.append((name, is_training, reason))
 
 
 def require_a_split(passes: int) -> None:
     """Raises if the code has run several backward passes, and all ranks have only repeated each other."""
+    if passes == _PASSES_WITHOUT_A_SPLIT:
+        _report_waiting()
     if passes < _PASSES_WITHOUT_A_SPLIT or _split:
         return
     causes = [f"`{name}` runs whole on every rank: {reason}." for name, reason in list(_reasons.items())[:5]]
@@ -52,6 +61,13 @@ def _end_together() -> None:
     """Lets a rank that has more steps to go fail with the cause, and not with a lost connection."""
     if state.can_exchange():
         world().exchange("has finished", None)
+
+
+def _report_waiting() -> None:
+    while _waiting:
+        name, is_training, reason = _waiting.pop(0)
+        if name not in _split and _reasons[name] == reason:
+            _report(name, is_training, [], reason)
 
 
 def _report(name: str, is_training: bool, shares: Sequence[int], reason: str) -> None:

@@ -30,6 +30,13 @@ def over_all_ranks(total: Total, func: Any, args: Any, kwargs: dict[str, Any]) -
     return FUNCTIONS[func](total, func, *args, **kwargs)
 
 
+def combined_shape(func: Any, tensor: Any, result: Any) -> Any:
+    """Returns the shape of what a reduction has made of `tensor`."""
+    if func is F.batch_norm:
+        return tensor.shape[1]
+    return () if FUNCTIONS[func] is _longest else result.shape
+
+
 def reduction_of(kwargs: dict[str, Any]) -> Any:
     """Returns a loss's `reduction`, which its two old arguments override."""
     if kwargs.get("size_average") is None and kwargs.get("reduce") is None:
@@ -45,7 +52,13 @@ def _sum(total: Total, func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _any(total: Total, func: Any, *args: Any, **kwargs: Any) -> Any:
     own = func(*args, **kwargs)
-    return (total(own.long()) > 0 if func.__name__ == "any" else total(1 - own.long()) == 0).to(own.dtype)
+    sign = 1 if func.__name__ == "any" else -1
+    return (sign * total(sign * own.long(), is_maximum=True)).to(own.dtype)
+
+
+def _longest(total: Total, func: Any, *args: Any) -> Any:
+    """Unpacks sequences to the length of the whole batch's longest."""
+    return func(*args[:-1], int(total(torch.tensor(args[-1], device="cpu"), is_maximum=True)))
 
 
 def _extreme(total: Total, func: Any, tensor: Any) -> Any:
@@ -180,4 +193,5 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.cross_entropy: _class_loss,
     F.nll_loss: _class_loss,
     F.batch_norm: _batch_norm,
+    torch._pad_packed_sequence: _longest,
 }

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import reductions, trees
 from .compiling import eagerly
 from .holders import Reachable, SavedContents, global_generators, has_elements
-from .interception import Generators, Operation, Treatment
+from .interception import Generators, Operation, Treatment, use_of
 from .lazy import LazyTensor
 from .models import Call, reachable_from
 
@@ -65,7 +65,7 @@ class Trial(TorchFunctionMode):  # type: ignore[misc]
                 then()
             self.changes = saved.changes()
             if saved_inputs.changes().keys() - self.changes.keys():
-                raise Unsplittable("it changes one of its arguments in place")
+                raise Unsplittable("it changes one of its arguments in place, such as a cache")
         finally:
             saved_inputs.restore()
             saved.restore()
@@ -76,7 +76,7 @@ class Trial(TorchFunctionMode):  # type: ignore[misc]
         if func in _NEED_WHOLE_GRADIENTS:
             raise Unsplittable(f"it calls `{func.__name__}` on a tensor that would have only one rank's rows")
         operation = self.operation = Operation.of(func, args, kwargs, by_place=True)
-        self.seen.add(func)
+        self.seen.add(use_of(func))
         if not reductions.is_reduction(func, args, kwargs):
             return func(*args, **kwargs)
         treated = operation if self._treatment.by_place else operation._replace(place=None)
@@ -86,9 +86,7 @@ class Trial(TorchFunctionMode):  # type: ignore[misc]
             result = reductions.over_all_ranks(lambda own: own * 2, func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        self.reductions[operation].append(
-            (args[0].shape, args[0].shape[1] if func is F.batch_norm else result.shape)
-        )
+        self.reductions[operation].append((args[0].shape, reductions.combined_shape(func, args[0], result)))
         return result
 
 

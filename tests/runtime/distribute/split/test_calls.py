@@ -12,6 +12,8 @@ SPLIT = """
     own_masked_mean_and_a_penalty loss_kept_in_an_attribute features_from_a_hook recurrent_with_time_first
     hidden_state_in_an_attribute packed_sequences square_mask_as_large_as_the_batch gradient_penalty
     derivatives_by_inputs_and_parameters experts_that_some_ranks_skip checkpointed_activations several_buckets
+    unpacked_to_the_longest_row bags_with_offsets batch_size_in_an_attribute any_and_all_of_the_batch
+    samples_between_the_steps masks_of_both_kinds_as_large_as_the_batch
     sparse_embedding frozen_teacher_and_a_free_parameter distribution_as_output closure_of_lbfgs
     random_numbers_for_the_whole_batch large_outputs large_outputs_used_in_other_ways
 """
@@ -19,11 +21,12 @@ WHOLE = {
     "attention_between_rows": "its result for a row depends on the other rows",
     "mixing_behind_a_gate_at_zero": "its gradient for a row depends on the other rows",
     "mixing_that_begins_later": "depends on the other rows",
+    "mixing_by_familiar_functions": "depends on the other rows",
     "mixing_at_random": "depends on the other rows",
     "mixing_whose_weight_leaves_zero": "depends on the other rows",
     "positions_by_row": "depends on the other rows",
     "divided_by_the_number_of_rows": "or on their number",
-    "fixed_batch_size": "it fails on a part of the batch (RuntimeError: shape '[8, 4]' is invalid",
+    "batch_size_as_a_literal": "it fails on a part of the batch (RuntimeError: shape '[8, 4]' is invalid",
     "record_of_rows": "it keeps a record",
     "argument_changed_in_place": "changes one of its arguments",
     "gradients_clamped_by_a_hook": "a parameter has a gradient hook",
