@@ -20,6 +20,7 @@ from typing import Any
 
 from ..changes import library_settings
 from ..changes.recorder import Recorder
+from ..distribute import state
 from ..graph import rebasing
 from ..graph.reduction import Receiver, gc_paused
 from ..protocol import output_paths
@@ -112,7 +113,8 @@ class Loader:
         steps = [compile(part, str(path), mode, flags, dont_inherit=True) for mode, part in parts.items()]
         with self._shell.at_end_of_cell:
             value = _evaluate(list(map(rebasing.rebased, steps)), self.namespace)
-            if value is not None and self._rank == 0:
+            # Showing a model's output may gather it, which takes all ranks of a distributed job.
+            if value is not None and (self._rank == 0 or state.is_in_step()):
                 display(value)
 
     def _run_call(self) -> None:
@@ -189,8 +191,13 @@ def _preload(libraries: Sequence[str]) -> None:
 
 
 def _flush_at_exit() -> None:
-    """Flushes files that were never closed, since a frozen object may keep the job's globals alive."""
-    for file in [each for each in gc.get_objects() if type(each) in _WRITERS]:
+    """Finishes open files and progress bars, since a frozen object may keep the job's globals alive."""
+    objects, progress_bar = gc.get_objects(), getattr(sys.modules.get("tqdm.std"), "tqdm", ())
+    # An open bar would be closed after its module is gone, and print a traceback.
+    for bar in [each for each in objects if issubclass(type(each), progress_bar)] if progress_bar else ():
+        with suppress(Exception):
+            bar.close()
+    for file in [each for each in objects if type(each) in _WRITERS]:
         with suppress(OSError, ValueError):  # the file is closed
             file.flush()
             gc.unfreeze()  # so that a compressed file is collected, and writes its trailer
