@@ -51,6 +51,15 @@ def _reduce_pending(sender: JobSender, tensor: Any) -> Reduction:
     return (itself if tensor.grad_fn is None else without_graph), (data,)
 
 
+def _reduce_lazy(sender: Sender, tensor: Any) -> Reduction:
+    """Sends a split call's large output as a plain tensor, if the ranks have gathered it."""
+    if tensor.is_gathered:
+        return itself, (tensor.whole(),)
+    where = "" if sender.holder.startswith("<") else f" in `{sender.holder}`"
+    why = "was spread over the ranks when the job ended, so it did not come back. Call the model again here."
+    return Unavailable, (f"The model's output{where} {why}",)
+
+
 def _reduce_mesh(sender: Sender, mesh: Any) -> Reduction:
     """Leaves out only the mesh, so that a library's object that holds it still comes back."""
     where = "" if sender.holder.startswith("<") else f" in `{sender.holder}`"
@@ -80,6 +89,7 @@ class JobSender(Sender):
         "numpy.ndarray": _reduce_array,
         "torch.Tensor": _reduce_tensor,
         "torch.AsyncCollectiveTensor": _reduce_pending,
+        "jupyter_dtrain.LazyTensor": _reduce_lazy,
         "torch.device": _reduce_device,
         "torch._MultiProcessingDataLoaderIter": _reduce_workers,
         "torch.DeviceMesh": _reduce_mesh,
