@@ -19,6 +19,7 @@ from .stack_collector import parse_dump
 
 OUR_FOLDER = str(Path(__file__).parents[2])
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)(?:,? in (\S+))?')
+_OUR_MODULE = re.compile(r"(?m)^jupyter_dtrain\.[\w.]+\.(?=\w+: )")  # before the name of one of our errors
 # Any other signal, such as a segfault, is the process's own fault and would recur in a retry.
 _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _CHILD_KILLED = re.compile(rf"ProcessExitedException: .* with signal ({'|'.join(_FROM_OUTSIDE)})")
@@ -53,8 +54,8 @@ class FailureDescriber:
         report = _engine_traceback(error) if is_driver else TracebackException.from_exception(error)
         self._drop_our_frames(report)
         # Work on the text, since torch's spawn and DataLoader quote their child's traceback in the message.
-        text = self._masker.mask("".join(report.format()).rstrip())
-        message = self._masker.mask("".join(report.format_exception_only()).strip())
+        text = self._masker.mask(_OUR_MODULE.sub("", "".join(report.format()).rstrip()))
+        message = self._masker.mask(_OUR_MODULE.sub("", "".join(report.format_exception_only()).strip()))
         quotes_child = _HEADING in message or isinstance(error, SyntaxError)
         cause = message.splitlines()[-1 if quotes_child else 0]
         place = self._last_place(text)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import datetime
 import functools
 import os
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -142,4 +143,16 @@ def _takes_nccl(device: Any) -> bool:
 def _job_store(rank: int, size: int) -> Any:
     # With `multi_tenant`, the code can still form a group of its own on this port.
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return dist.TCPStore(address, port, size, rank == 0, _NO_TIMEOUT, False, multi_tenant=True)
+    # Where addresses have no names, as in many containers, torch warns of that, though nothing is wrong.
+    with _without_stderr() if rank == 0 else contextlib.nullcontext():
+        return dist.TCPStore(address, port, size, rank == 0, _NO_TIMEOUT, False, multi_tenant=True)
+
+
+@contextlib.contextmanager
+def _without_stderr() -> Iterator[None]:
+    with open(os.dup(2), "wb") as stderr, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
