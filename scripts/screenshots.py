@@ -19,36 +19,33 @@ TIMEOUT = 180_000  # milliseconds
 
 SETUP = """\
 %load_ext jupyter_dtrain
-import torch, jupyter_dtrain as dtrain
+import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
 
 pixels, digits = load_digits(return_X_y=True)
-x, y = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
+images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
+loader = DataLoader(TensorDataset(images, labels), batch_size=256, shuffle=True, drop_last=True)
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
 
 def train(model, lr, epochs):
     optimiser = torch.optim.Adam(model.parameters(), lr=lr)
-    shard = torch.arange(dtrain.rank(), 1796, dtrain.world_size())
     for epoch in range(1, epochs + 1):
-        for batch in shard[torch.randperm(len(shard))].chunk(6):
-            loss = nn.functional.cross_entropy(model(x[batch]), y[batch])
+        for x, y in loader:
+            loss = nn.functional.cross_entropy(model(x), y)
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
-        if dtrain.is_primary():
-            print(f"epoch {epoch} loss={loss:.4f}")
-            dtrain.log(step=epoch, accuracy=(model.module(x).argmax(1) == y).float().mean().item())"""
+        with torch.no_grad():
+            accuracy = (model(images).argmax(1) == labels).float().mean()
+        print(f"epoch {epoch} loss={loss:.4f} accuracy={accuracy:.3f}")"""
 TRAIN = """\
 %%dtrain submit --name {name} --procs 2{flags}
-torch.distributed.init_process_group()
-model = DistributedDataParallel(model)
 train(model, lr={lr}, epochs=40)"""
 SWEEP = """\
 %%dtrain submit --name digits --procs 2 --sweep lr=3e-4,1e-3,1e-2 --sweep epochs=20,40 --max-parallel 2
-torch.distributed.init_process_group()
-train(DistributedDataParallel(model), lr, epochs)"""
+train(model, lr, epochs)"""
 CELLS = [
     SETUP,
     "%%dtrain submit --name check-data\nassert len(pixels) == 2000, 'digits are missing'",

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import nbformat
 import pytest
 
 import jupyter_dtrain as dtrain
@@ -19,12 +20,30 @@ def printed(outputs):
     return "".join(each.text for each in outputs if each.get("name") == "stdout")
 
 
-def test_the_quickstart_trains_a_good_model():
-    shutil.copy(EXAMPLES / "01-quickstart.ipynb", "in.ipynb")
+def test_the_quickstart_shares_its_work_and_gives_the_results_that_it_gives_without_the_line():
+    notebook = nbformat.read(EXAMPLES / "01-quickstart.ipynb", as_version=4)
+    code_cells = [cell.source for cell in notebook.cells if cell.cell_type == "code"]
+    assert re.findall("%%dtrain.*|dtrain\\.", "\n".join(code_cells)) == ["%%dtrain submit --procs 2"]
+    # The same kernel then runs it all again, which saves the imports.
+    plain = [cell.replace("%%dtrain submit --procs 2\n", "") for cell in code_cells]
+    notebook.cells += map(nbformat.v4.new_code_cell, ["%reset -f", *plain])
+    nbformat.write(notebook, "in.ipynb")
+    code, outputs = papermill()
+    assert code == 0, outputs
+    results = re.findall(r"from ([\d.]+) to ([\d.]+)\n.*held-out digits: ([\d.]+)%", printed(outputs))
+    with_the_line, without = ([float(number) for number in each] for each in results)
+    assert with_the_line == pytest.approx(without, abs=2e-4) and without[-1] >= 95
+    card = next(each.data["text/plain"] for each in outputs if "data" in each)
+    assert "`model`: 64 rows a step, 32 on each of 2 ranks" in card and "runs whole" not in card
+
+
+@pytest.mark.example
+def test_the_example_of_ddp_by_hand_trains_a_good_model():
+    shutil.copy(EXAMPLES / "11-ddp-by-hand.ipynb", "in.ipynb")
     code, outputs = papermill()
     assert code == 0, outputs
     assert float(re.search(r"held-out digits: ([\d.]+)%", printed(outputs))[1]) >= 95
-    assert dtrain.get_job().logs().count("[rank 1]") > 0
+    assert "[rank 1] My shard has 674 of 1347 digits" in dtrain.get_job().logs()
 
 
 def test_a_progress_line_goes_and_leaves_what_else_the_cell_printed():
