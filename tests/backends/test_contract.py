@@ -9,12 +9,12 @@ import json
 import re
 import shlex
 
-import numpy as np
 import pytest
 
 import jupyter_dtrain as dtrain
 from jupyter_dtrain.client import lookup
 from tests.support.jobs import Gate, command, failure_of, kill_follower, processes_of, submit, until, write
+from tests.support.tutorials import IN_FLOAT64, assert_same_with_the_line, cells_of, shares_of
 
 pytestmark = pytest.mark.slow
 
@@ -27,44 +27,17 @@ def run(backend):
 
 
 @pytest.mark.also_on("codeflare")
-def test_two_nodes_train_the_kernels_model_and_optimiser_and_write_its_file(backend, start_kernel, project):
-    inputs = np.arange(24).reshape(8, 3) % 5 / 4
-    targets, expected, velocity, history = inputs @ [1, -2, 3], np.zeros(3), 0, []
-    for _ in range(11):
-        velocity = 0.5 * velocity + 2 * inputs.T @ (inputs @ expected - targets) / len(inputs)
-        history.append(expected := expected - 0.1 * velocity)
-    write("best.txt", "yesterday")
-    kernel = start_kernel()
-    kernel.run(
-        f"""
-        import json, torch
-        inputs, targets = torch.tensor({inputs.tolist()}), torch.tensor({targets.tolist()})
-        model = torch.nn.Linear(3, 1, bias=False)
-        weights = torch.nn.init.zeros_(model.weight).detach()[0]
-        optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
-        def step(rows):
-            optimiser.zero_grad()
-            (model(inputs[rows])[:, 0] - targets[rows]).square().mean().backward()
-            optimiser.step()
-        """
-    )
+def test_two_nodes_share_an_ordinary_cell_and_give_the_kernels_results(backend, start_kernel, project):
+    kernel, cells = start_kernel(), cells_of("lstm")
+    kernel.run(IN_FLOAT64)
+    write("model.pt", "yesterday's")
+    cells = [
+        cell.replace("elapsed =", "__import__('os').mkdir(f'empty-{start}')\nelapsed =") for cell in cells
+    ]
     flags = shlex.join(f"--{key.replace('_', '-')}={value}" for key, value in backend.flags.items())
-    kernel.run(
-        f"""
-        %%dtrain submit --nodes 2 {flags}
-        torch.distributed.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(model)
-        for _ in range(10):
-            step(slice(dtrain.rank(), None, dtrain.world_size()))
-        open("best.txt", "w").write(json.dumps(model.module.weight[0].tolist()))
-        __import__("os").mkdir("empty")
-        """
-    )
-    assert kernel.value("json.load(open('best.txt'))") == pytest.approx(history[9], abs=1e-5)
-    kernel.run("step(slice(None))")
-    assert kernel.value("weights.tolist()") == pytest.approx(history[10], abs=1e-5)
-    job = dtrain.get_job()
-    assert (job.state, job.error, (project / "empty").is_dir()) == ("succeeded", None, True)
+    job = assert_same_with_the_line(kernel, cells, flags)
+    assert shares_of(job) == [("model", True, [3, 3]), ("model", False, [3, 2])]
+    assert (job.state, job.error, len(list(project.glob("empty-*")))) == ("succeeded", None, 2)
 
 
 @pytest.mark.also_on(*VARIANTS)
