@@ -24,7 +24,7 @@ from jupyter_dtrain.runtime.rank.loader import Loader
 loader = Loader(bundle, root, int(os.environ["DTRAIN_RANK"]))
 secrets = json.loads(sys.argv[4])
 loader.prepare()
-loader.load()
+loader.load(with_entropy=os.environ["DTRAIN_RANK"] == "0")
 loader.run()
 loader.save_results(results, secrets)
 """
@@ -82,7 +82,7 @@ class Notebook:
 
     def pull(self, job):
         """Binds the job's results as `pulled`, and returns the problems."""
-        return self._ask("pull", job.results, job.bundle)
+        return self._ask("pull", job.results, job.bundle, job.rank)
 
     def close(self):
         self._process.kill()
@@ -97,6 +97,8 @@ class Notebook:
 
 
 class Job(SimpleNamespace):
+    rank = 0  # the one that ran last
+
     def __init__(self, notebook, place, **packed):
         super().__init__(
             notebook=notebook, place=place, bundle=place / "bundle", results=place / "results", **packed
@@ -133,7 +135,7 @@ class Job(SimpleNamespace):
             done = subprocess.run(command, env=env, cwd=self.place, capture_output=True, text=True)
         finally:
             hidden.rename(self.notebook.folder)
-        self.output, self.errors = done.stdout, done.stderr
+        self.output, self.errors, self.rank = done.stdout, done.stderr, rank
         assert may_fail or done.returncode == 0, done.stderr
         return self
 
@@ -191,10 +193,10 @@ class _Kernel:
     def check(self, *shape):
         return self.captured.check(*shape)
 
-    def pull(self, folder, bundle):
+    def pull(self, folder, bundle, rank):
         from jupyter_dtrain.runtime.results import load_results
 
-        self.shell.user_ns["pulled"], problems = load_results(folder, bundle, self.shell.user_ns)
+        self.shell.user_ns["pulled"], problems = load_results(folder, bundle, self.shell.user_ns, rank=rank)
         return problems
 
 
