@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from typing import Any
 
 from ..protocol import rank_channel
 from ..system.import_hooks import when_imported
 from . import generators, own_gpus, state
-
-_IMPORTERS = ("torch.distributed", "torch.distributed.distributed_c10d", "torch.distributed.device_mesh")
 
 
 def watch() -> None:
@@ -27,15 +24,11 @@ def take_over(what: str) -> None:
 
 
 def _watch_default_group(distributed: Any) -> None:
-    original: Any = getattr(distributed, "init_process_group", None)
-    if original is None:  # this build of torch has no collectives
-        return
+    from .patching import wrap  # not at the top, since every job imports this module
 
-    @functools.wraps(original)
-    def init_process_group(*args: Any, **kwargs: Any) -> Any:
-        take_over("formed a process group")
-        return original(*args, **kwargs)
+    wrap(distributed, "init_process_group", _form_group, sys.modules.get("torch.distributed.device_mesh"))
 
-    for module in map(sys.modules.get, _IMPORTERS):
-        if module and getattr(module, "init_process_group", None) is original:
-            vars(module)["init_process_group"] = init_process_group
+
+def _form_group(call: Any) -> Any:
+    take_over("formed a process group")
+    return call()

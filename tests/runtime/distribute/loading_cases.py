@@ -34,6 +34,7 @@ from tqdm import tqdm
 from jupyter_dtrain.runtime.distribute import generators, state
 from jupyter_dtrain.runtime.distribute.agreement import main as agreement
 from jupyter_dtrain.runtime.distribute.loading import main as loading
+from jupyter_dtrain.runtime.distribute.split import calls as splitting
 
 CASES = {}
 Pair = collections.namedtuple("Pair", "x y")
@@ -250,6 +251,36 @@ def exact_errors():
 
 
 @case
+def exact_with_models_in_datasets_and_loaders_in_models():
+    class Wide(torch.nn.Linear):
+        def forward(self, x):
+            batch = next(iter(DataLoader(Slow(), 4, generator=torch.Generator())))
+            return super().forward(x) + batch.sum() + 0 * time.time()
+
+    model, rows, seen = Wide(2, 8192).double(), torch.rand(24, 2).double(), []
+    model(rows).sum().backward()  # from now on, its outputs stay on their ranks
+    for workers in (0, 1):
+        with torch.no_grad():
+            calling = Slow(lambda _, index: model(rows[index : index + 4]))
+            loaders = (
+                DataLoader(each, 8, num_workers=workers) for each in (TensorDataset(model(rows)), calling)
+            )
+            seen += [round(batch[0].sum().item(), 4) for loader in loaders for batch in loader]
+    return seen
+
+
+@case
+def stopped():
+    model, stops = torch.nn.Linear(2, 1), []
+    previous = signal.signal(signal.SIGTERM, handler := lambda *_: stops.append(step))
+    for step in range(9):
+        model(torch.rand(6, 2))
+        if (step, rank()) in ((2, 1), (4, 0)):  # rank 0's is the same signal, and rank 2 gets none
+            signal.raise_signal(signal.SIGTERM)
+    return *stops, signal.signal(signal.SIGTERM, previous) is handler
+
+
+@case
 def loaded_by():
     dataset = Slow(lambda *_: rank(), length=12)
     return [
@@ -348,6 +379,14 @@ def apart():
 
 
 @case
+def drawn_in_children():
+    draws = multiprocessing.SimpleQueue()
+    for _ in range(2):
+        multiprocessing.get_context("fork").Process(target=lambda: draws.put(random.random())).start()
+    return len({draws.get(), draws.get()})
+
+
+@case
 def listed():
     with tempfile.TemporaryDirectory() as folder:
         for name in random.SystemRandom().sample("abcdefgh", 8):
@@ -360,7 +399,7 @@ def listed():
 def run(variables, names, connection):
     if variables:
         os.environ.update(variables)
-        state.start(), generators.seed_alike(), agreement.start(), loading.start()
+        state.start(), generators.seed_alike(), agreement.start(), loading.start(), splitting.patch()
     results = {}
     for name in names:
         seed()

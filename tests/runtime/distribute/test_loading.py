@@ -1,9 +1,12 @@
 """Compares three ranks that share loaders, entropy, clocks and directory order with one plain process."""
 
+import json
+import os
 import pickle
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -59,6 +62,30 @@ def test_entropy_and_clocks_give_all_ranks_one_answer(results, name):
 def test_secrets_and_temporary_names_differ_between_ranks(results):
     for values in list(zip(*(each["value"] for each in results["apart"]), strict=True))[1:]:
         assert len(set(values)) == 4
+
+
+def test_forked_children_draw_different_numbers(results):
+    assert agreed(results, "drawn_in_children") == 2
+
+
+def test_every_rank_handles_a_sigterm_once_and_at_the_same_step(results):
+    assert agreed(results, "stopped") == ["tuple", 3, True]
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs a disk that lists files by age")
+def test_a_ranks_own_folder_has_one_order_however_it_was_copied():
+    code = """if True:
+        import os
+        from jupyter_dtrain.runtime.distribute.agreement import directories
+        directories.start()
+        for folder, names in (("work/0", "bca"), ("work/1", "acb")):
+            [os.makedirs(f"{folder}/{name}") for name in names]
+        assert os.listdir("work/0") == next(os.walk("work/1"))[1]
+    """
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as node:
+        variables = {"DTRAIN_RANK": "0", "DTRAIN_WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+        variables["DTRAIN_DISKS"] = json.dumps([[[node, 0, 2]], []])
+        subprocess.run([sys.executable, "-c", code], cwd=node, env=os.environ | variables, check=True)
 
 
 def test_directories_have_one_order_on_all_nodes(results):

@@ -1,1 +1,1 @@
-"""Gives all ranks the same answers from what differs between processes: entropy, clocks and disks."""
+"""Gives all ranks the same answers from what differs between processes: entropy, clocks, disks, signals."""

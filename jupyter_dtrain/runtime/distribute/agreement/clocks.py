@@ -1,4 +1,4 @@
-"""Gives every rank the time of rank 0 when the user's own code reads a clock, and likewise a new UUID."""
+"""Gives every rank the answer of rank 0 when the user's own code reads a clock or makes a UUID."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from types import FrameType
 from typing import Any
 
 from ...system.import_hooks import when_imported
-from .. import state
-from . import callers
-from .replacing import Replacement, is_compiling, set_method
+from ...system.module_locations import OUR_PACKAGE
+from .. import callers, state
+from ..patching import Replacement, is_compiling, set_method
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time")
 # Each function, and the position of the argument without which it reads the clock.
@@ -28,6 +28,12 @@ _FUNCTIONS = {
     "timeit": {"default_timer": 0},
     "uuid": {"uuid4": 0},
 }
+# These call the user's functions at times of their own, or on one rank only.
+_TIMED_CALLERS = (
+    *("tqdm.", "rich.", "fastprogress.", "logging.", "weakref.", "sched.", "IPython.", "matplotlib."),
+    *(f"{OUR_PACKAGE}.runtime.changes.", f"{OUR_PACKAGE}.runtime.diagnostics."),
+)
+_EXPECTED = (type(None), StopIteration, ImportError, OSError)  # what ordinary code catches, and then goes on
 
 
 def start() -> None:
@@ -52,7 +58,7 @@ def _call(position: int, function: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 class _ClassMethod:
-    """Stands in for a class method such as `datetime.now`, and is pickled by name as that one is."""
+    """Replaces a class method such as `datetime.now`, and is pickled by name like the original."""
 
     def __init__(self, original: Any, cls: type) -> None:
         self._original, self.__self__, self.__name__ = original, cls, original.__name__
@@ -71,9 +77,16 @@ class _ClassMethod:
 
 def _agreed(answer: Any, caller: FrameType | None) -> Any:
     is_users = caller and callers.is_users_scope(caller.f_globals)
-    if not (is_users and state.is_in_step() and callers.is_regular(caller)):
-        return answer
-    return _exchange(answer)
+    return _exchange(answer) if is_users and state.is_in_step() and _all_ranks_reach(caller) else answer
+
+
+def _all_ranks_reach(frame: FrameType | None) -> bool:
+    """Tells whether no failure, interrupt or timed callback has led to this frame."""
+    if not isinstance(sys.exc_info()[1], _EXPECTED) or callers.is_interrupt():
+        return False
+    # A progress bar takes each item from the user's iterable, whatever the time.
+    frames = (each for each in callers.stack(frame) if each.f_code.co_name not in ("__iter__", "track"))
+    return not any(f"{callers.module_of(each)}.".startswith(_TIMED_CALLERS) for each in frames)
 
 
 def _exchange(answer: Any) -> Any:
@@ -83,6 +96,6 @@ def _exchange(answer: Any) -> Any:
 
 
 def _keep_from_compiler(dynamo: Any) -> None:
-    """Keeps torch.compile from compiling the exchange anew for each time that a compiled function reads."""
+    """Keeps torch.compile from compiling the exchange again for each reading of the clock."""
     global _exchange
     _exchange = dynamo.disable(_exchange)

@@ -8,6 +8,7 @@ made. So a generator that a library makes on one rank only does not shift the se
 from __future__ import annotations
 
 import functools
+import os
 import random
 import sys
 from collections import Counter
@@ -16,21 +17,21 @@ from typing import Any
 
 from ...system.import_hooks import when_imported
 from ...system.module_locations import OUR_PACKAGE
-from .. import state
-from . import callers
-from .replacing import is_compiling, set_method
+from .. import callers, state
+from ..patching import is_compiling, set_method
 
 _RANDOM = sys.modules["_random"].Random  # the base of `random.Random`
 
 
 class _Seeds:
     def __init__(self) -> None:
-        self._key = random.getrandbits(128)
+        self._key, self._process = random.getrandbits(128), os.getpid()
         self._counts: Counter[object] = Counter()
 
     def draw(self, bits: int) -> int | None:
         """Returns a seed that all ranks have, or None where this process needs one of its own."""
-        if is_compiling() or not state.is_in_step():
+        # `random` seeds a forked child before `state` hears of the fork.
+        if is_compiling() or not state.is_in_step() or os.getpid() != self._process:
             return None
         place = _place_of_call()
         if any(module == "tempfile" for module, _ in place):  # its names must differ between the ranks
@@ -56,7 +57,7 @@ def _place_of_call() -> tuple[tuple[str, int], ...]:
 
 
 def start() -> None:
-    """Must run once the global generator of `random` is the same on all ranks."""
+    """Patches the generators. The global one of `random` must already be the same on all ranks."""
     seeds, seed = _Seeds(), _RANDOM.seed
 
     @functools.wraps(seed)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from . import clocks, directories, entropy
+from . import clocks, directories, entropy, sigterm
 
 
 def start() -> None:
     entropy.start()
     clocks.start()
     directories.start()
+    sigterm.start()

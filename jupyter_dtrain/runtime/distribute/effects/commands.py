@@ -7,8 +7,9 @@ import subprocess
 from typing import Any
 
 from ...system.import_hooks import when_imported
-from . import callers, files, places, turns
-from .wrapping import Call, wrap
+from .. import callers
+from ..patching import Call, wrap
+from . import files, places, turns
 
 
 def start() -> None:
@@ -33,7 +34,7 @@ def _wrap_torchvision(utils: Any) -> None:
 
 
 def _run(call: Call) -> Any:
-    if not callers.is_asked_for() or callers.is_irregular():
+    if not callers.is_asked_for() or callers.is_interrupt():
         return call()
     command = call.args[0] if call.args else call.kwargs.get("args", call.kwargs.get("command"))
     key = repr((command, call.kwargs.get("cwd"), os.getcwd()))  # each rank has its own temporary files
@@ -49,7 +50,7 @@ def _filling(index: int, name: str, default: str | None = None) -> Any:
         if isinstance(path := call.argument(index, name), str) and path.startswith("~"):
             call = call.replacing(index, name, os.path.expanduser(path))
         call, place = files.located(call, index, name)
-        if places.is_own(f"{place}/") and callers.is_asked_for(place) and not callers.is_irregular():
+        if places.is_own(f"{place}/") and callers.is_asked_for(place) and not callers.is_interrupt():
             return turns.once_on_machine(place, "fetches files", call)
         return turn.take(call) if (turn := files.turn_at(place)) else call()
 

@@ -21,10 +21,10 @@ from typing import Any
 
 from ...setup import rank_folders
 from ...system.files import copy_file
-from .. import state
-from . import callers, places, turns
+from .. import callers, state
+from ..patching import Call, wrap
+from . import places, turns
 from .turns import Turn
-from .wrapping import Call, wrap
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _RELATIVE = ("dir_fd", "src_dir_fd", "dst_dir_fd")

@@ -10,8 +10,8 @@ from contextlib import suppress
 from ...protocol.rank_channel import REPEATS_VARIABLE, UNMUTE
 from ...setup import rank_folders
 from ...setup.rank_folders import PARTS, REJOINED, Changes
-from .. import state
-from . import callers, commands, files, native_files, places, trackers
+from .. import callers, state
+from . import commands, files, native_files, places, trackers
 
 _POLL = 0.01  # seconds
 _has_finished = False

@@ -17,9 +17,9 @@ from typing import Any
 from ...protocol.rank_channel import is_repeating
 from ...system import databases
 from ...system.import_hooks import when_imported
-from .. import state
-from . import callers, files, places, turns
-from .wrapping import Call, wrap
+from .. import callers, state
+from ..patching import Call, wrap
+from . import files, places, turns
 
 # A module, its function that writes whole files, and the index and name of the argument that is the path.
 _SAVERS = (
@@ -75,7 +75,7 @@ def _save(call: Call, index: int, name: str, instead: Callable[[], None] | None 
         return turn.take(call, instead)
     files.separate(place, keeps_content=False)
     is_large = places.is_own(place) and _bytes_in(call.args[:1]) >= _LARGE
-    if is_large and callers.is_asked_for(place) and not callers.is_irregular():
+    if is_large and callers.is_asked_for(place) and not callers.is_interrupt():
         return turns.once_on_machine(place, "saves tensors", call, instead)
     return call()
 

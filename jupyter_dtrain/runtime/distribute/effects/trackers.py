@@ -9,10 +9,10 @@ from typing import Any
 
 from ...protocol.rank_channel import is_repeating
 from ...system.import_hooks import when_imported
-from .. import state
-from . import callers, files, places
+from .. import callers, state
+from ..patching import Call, wrap
+from . import files, places
 from .turns import Turn
-from .wrapping import Call, wrap
 
 _SWITCHES = {"WANDB_MODE": "disabled", "NEPTUNE_MODE": "debug", "CLEARML_OFFLINE_MODE": "1"}
 _MLFLOW_READS = ("download_", "load_")  # each rank needs the files

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from ...setup import rank_folders
 from ...setup.rank_folders import Changes
-from .. import state
-from . import callers, places
+from .. import callers, state
+from ..failure import Failure, pickled
+from . import places
 
 if TYPE_CHECKING:
     from ..group import Group
@@ -24,7 +25,7 @@ class Turn:
     def __init__(self, group: Group, key: object, purpose: str = "writes a file") -> None:
         """Waits for all ranks of the group. Of those that have the same `key`, the first makes the call."""
         self._group, self._purpose = group, purpose
-        self._waits = not callers.is_irregular()
+        self._waits = not callers.is_interrupt()
         self.maker = self.exchange(key).index(key) if self._waits else 0
         self.is_mine = self.maker == group.rank
 
@@ -45,10 +46,10 @@ class Turn:
                 result = call() if self.is_mine else instead and instead()
             except Exception as raised:
                 error = raised
-        own = (_pickled(None if instead else result), error and _portable(error)) if self.is_mine else None
+        own = (pickled(None if instead else result), error and Failure.of(error)) if self.is_mine else None
         copy, failure = self.exchange(own)[self.maker] or (None, None)
         if failure and not self.is_mine:
-            raise pickle.loads(failure)
+            raise failure.error()
         if error:
             raise error
         return result if self.is_mine or instead or not copy else pickle.loads(copy)
@@ -83,7 +84,7 @@ def has_unsettled() -> bool:
 
 def settle(place: str) -> None:
     """Waits, before a read of a shared file, until the rank that writes it has got to this line too."""
-    if place in _unsettled and callers.is_asked_for(by_any_library=True) and not callers.is_irregular():
+    if place in _unsettled and callers.is_asked_for(by_any_library=True) and not callers.is_interrupt():
         group = places.sharers_of(place)
         written = [name for name in _unsettled if places.sharers_of(name) is group]
         still_open = [index for index, name in enumerate(written) if _is_open(_unsettled[name]())]
@@ -97,33 +98,3 @@ def _is_open(file: Any) -> bool:
     with contextlib.suppress(ValueError):  # the file was detached
         return not getattr(file, "closed", not file)
     return False
-
-
-def _pickled(value: object) -> bytes | None:
-    """Returns the value's pickle, or None if that can't be made or loaded."""
-    with contextlib.suppress(Exception):
-        pickle.loads(content := pickle.dumps(value))
-        return content
-    return None
-
-
-def _portable(error: Exception) -> bytes | None:
-    """Returns the error's pickle, or else that of an error with its message and the nearest class."""
-    plain = (_BareError(kind, str(error)) for kind in type(error).__mro__)
-    return next(filter(None, map(_pickled, (error, *plain))))
-
-
-class _BareError:
-    """Loads as an error whose `__init__` is never called, since that may take other arguments."""
-
-    def __init__(self, kind: type, message: str) -> None:
-        self._arguments = kind, message
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _new_error, self._arguments
-
-
-def _new_error(kind: Any, message: str) -> object:
-    error = kind.__new__(kind)
-    error.args = (message,)
-    return error

@@ -17,8 +17,8 @@ from typing import Any
 
 from ...graph.introspection import is_kind, is_users, own_attributes, per_class
 from ...graph.walking import SCALARS, belongs_to_process
-from ..agreement.callers import is_users_scope
-from . import streams
+from ..callers import is_users_scope
+from . import generator_states
 
 _FEW = 32  # the items of a longer container are looked at last, and only in a thorough snapshot
 # The limits of a quick snapshot and of a thorough one: objects looked at, and bytes copied.
@@ -38,6 +38,7 @@ class Snapshot:
         self.generators: list[Any] = []
         self.users_objects: set[int] = set()  # the ids of instances of the user's classes
         self.has_iterator = False  # whose position can be neither read nor put back
+        self._has_lazy_tensor = False
         self._copies: list[tuple[Any, Any]] = []
         self._arrays: list[tuple[Any, Any]] = []
         self._globals: list[tuple[dict[str, Any], str, Any]] = []
@@ -55,6 +56,13 @@ class Snapshot:
                         parts, are_watched = _visitor(type(value))(self, value, is_watched)
                         is_near = type(parts) is _Attributes or len(parts) <= _FEW
                         (first if is_near else last).append((parts, are_watched))
+
+    def gather_outputs(self) -> None:
+        """Gathers a model's outputs if the dataset holds any, since ranks can't do that while they load."""
+        if self._has_lazy_tensor:
+            from ..split import lazy
+
+            lazy.gather_all()  # the snapshot may not have reached each one
 
     def has_changed(self) -> bool:
         return (
@@ -89,6 +97,9 @@ class Snapshot:
         return dict.values(container) if isinstance(container, dict) else container, is_watched
 
     def _array(self, array: Any, is_watched: bool) -> tuple[Any, bool]:
+        if not getattr(array, "is_gathered", True):
+            self._has_lazy_tensor = True
+            return (), False
         is_tensor = hasattr(array, "detach")
         size = array.numel() * array.element_size() if is_tensor else array.nbytes
         if is_watched and not _is_shared(array) and self._has_room(size):
@@ -153,7 +164,7 @@ class _Attributes(tuple[Any, ...]):
 
 @per_class
 def _visitor(cls: type) -> Callable[[Snapshot, Any, bool], tuple[Any, bool]]:
-    if streams.is_generator(cls):
+    if generator_states.is_generator(cls):
         return Snapshot._generator
     if issubclass(cls, type):
         return Snapshot._class
@@ -175,7 +186,12 @@ def _visitor(cls: type) -> Callable[[Snapshot, Any, bool], tuple[Any, bool]]:
 
 @per_class
 def _class_generators(cls: type) -> list[Any]:
-    return [each for base in cls.__mro__ for each in vars(base).values() if streams.is_generator(type(each))]
+    return [
+        each
+        for base in cls.__mro__
+        for each in vars(base).values()
+        if generator_states.is_generator(type(each))
+    ]
 
 
 @functools.lru_cache(1024)

@@ -15,7 +15,7 @@ def start() -> None:
 
 
 def _patch(data: Any) -> None:
-    from . import rows, tensor_datasets, turns
+    from . import rows, tensor_datasets, workers
 
     with suppress(AttributeError):  # in a torch without these internals, each rank loads every batch
         fetchers = data._utils.fetch._MapDatasetFetcher
@@ -31,4 +31,4 @@ def _patch(data: Any) -> None:
             return fetch(fetcher, indices)
 
         fetchers.fetch = fetch_with_others
-        turns.patch(data.DataLoader, data.dataloader._MultiProcessingDataLoaderIter)
+        workers.patch(data.DataLoader, data.dataloader._MultiProcessingDataLoaderIter)

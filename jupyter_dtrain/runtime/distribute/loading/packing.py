@@ -1,18 +1,14 @@
-"""Turns samples, batches and a loader's errors into bytes for the other ranks."""
+"""Turns samples and batches into bytes for the other ranks."""
 
 from __future__ import annotations
 
 import copyreg
 import io
-import os
 import pickle
-import traceback
 from collections.abc import Set
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-
-_OUR_FOLDER = os.path.dirname(__file__)
 
 
 def pack(value: Any, held: Set[int] | None = None) -> bytes:
@@ -66,40 +62,3 @@ def _tensor(elements: bytearray, dtype: Any, shape: tuple[int, ...], order: Any,
     tensor = torch.empty(shape, dtype=dtype, device=device)  # aligned as torch's own, so it rounds alike
     tensor.view(-1).copy_(torch.frombuffer(elements, dtype=dtype))
     return tensor.permute(order) if order else tensor
-
-
-class Failure(NamedTuple):
-    """Holds an exception in a form that every rank can load."""
-
-    content: bytes
-    text: str
-
-    @classmethod
-    def of(cls, error: Exception) -> Failure:
-        forms = (error, _WithoutInit(error, vars(error)), _WithoutInit(error, {}), RuntimeError(repr(error)))
-        report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_OUR_FOLDER)]
-        text = "Raised on another rank:\n" + "".join(report.format()).rstrip()
-        return cls(next(filter(can_unpack, map(pack, forms))), text)
-
-    def error(self) -> Exception:
-        error: Exception = pickle.loads(self.content)
-        if hasattr(error, "add_note"):  # from Python 3.11; a note is shown last, where users look
-            error.add_note(self.text)
-        else:
-            error.__cause__ = RuntimeError(self.text)
-        return error
-
-
-class _WithoutInit(NamedTuple):
-    """Pickles an exception whose `__init__` does not take its `args`."""
-
-    error: Exception
-    attributes: dict[str, Any]
-
-    def __reduce_ex__(self, protocol: object) -> Any:
-        return _new_error, (type(self.error), self.error.args), self.attributes
-
-
-def _new_error(cls: type[Exception], args: tuple[Any, ...]) -> Exception:
-    return cls.__new__(cls, *args)

@@ -15,8 +15,9 @@ from torch.utils.data import Subset
 
 from ...graph.introspection import full_name
 from .. import state
+from ..failure import Failure
 from ..group import world
-from . import packing, streams
+from . import generator_states, packing
 from .dataset_state import Snapshot
 
 _BETWEEN_TRIALS = 256  # the batches after which sharing is tried again
@@ -29,7 +30,7 @@ class _Share(NamedTuple):
     """Holds one rank's rows of a batch, with what it took to load them."""
 
     samples: list[Any]
-    error: Exception | packing.Failure | None  # a Failure if it comes from another rank
+    error: Exception | Failure | None  # a Failure if it comes from another rank
     draws: dict[int, bytes]  # the new state of each generator that was used, by its place
     generator_count: int
     seconds: float
@@ -41,10 +42,10 @@ class _Batch:
 
     def __init__(self, dataset: Any, indices: Any, held: list[Any]) -> None:
         self._dataset, self._indices = dataset, indices
-        self.generators = streams.global_generators()
+        self.generators = generator_states.global_generators()
         known = set(map(id, self.generators))
         self.generators += {id(each): each for each in held if id(each) not in known}.values()
-        self._before = self._present = list(map(streams.read, self.generators))
+        self._before = self._present = list(map(generator_states.read, self.generators))
 
     def load_share(self, rank: int, overhead: float = 0.0) -> _Share:
         count, size = len(self._indices), world().size
@@ -53,15 +54,15 @@ class _Batch:
         if rank:  # with the indices in the key, a sequence of seeds can't fall into a cycle
             key = rank, [index for index in self._indices if type(index) is int]
             for generator, before in zip(self.generators, self._before):
-                streams.fork(generator, before, key)
-        start = list(map(streams.read, self.generators)) if rank else self._before
+                generator_states.fork(generator, before, key)
+        start = list(map(generator_states.read, self.generators)) if rank else self._before
         samples, error, started = [], None, perf_counter()
         try:
             samples = _fetch(self._dataset, part) if len(part) else []
         except Exception as raised:
             error = raised
         seconds = perf_counter() - started
-        self._present = list(map(streams.read, self.generators))
+        self._present = list(map(generator_states.read, self.generators))
         draws = {place: each for place, each in enumerate(self._present) if each != start[place]}
         return _Share(samples, error, draws, len(self.generators), seconds, overhead)
 
@@ -74,7 +75,7 @@ class _Batch:
                 break
         self.set_states(done)
         if (error := done[-1].error) is not None:
-            raise error.error() if isinstance(error, packing.Failure) else error
+            raise error.error() if isinstance(error, Failure) else error
         return [sample for share in done for sample in share.samples]
 
     def set_states(self, shares: list[_Share]) -> None:
@@ -84,7 +85,7 @@ class _Batch:
             states.update(share.draws)
         for place, generator in enumerate(self.generators):
             if states[place] != self._present[place]:
-                streams.write(generator, states[place])
+                generator_states.write(generator, states[place])
         self._present = list(states.values())
 
 
@@ -112,6 +113,7 @@ class _Sharing:
     def _load_together(self, dataset: Any, indices: Any) -> list[Any] | None:
         started, is_trial = perf_counter(), not self._is_on
         snapshot = Snapshot(dataset, is_thorough=not self._is_possible)
+        snapshot.gather_outputs()
         if not self._is_possible:
             self._generators = snapshot.generators
         batch, content = _Batch(dataset, indices, [*self._generators, *snapshot.generators]), b""
@@ -145,7 +147,7 @@ class _Sharing:
 
 def _pack(share: _Share, snapshot: Snapshot, is_trial: bool) -> bytes:
     if isinstance(share.error, Exception):
-        share = share._replace(error=packing.Failure.of(share.error))
+        share = share._replace(error=Failure.of(share.error))
     content = packing.pack(share, snapshot.users_objects)
     return b"" if is_trial and not packing.can_unpack(content) else content
 

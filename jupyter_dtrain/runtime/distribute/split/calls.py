@@ -12,6 +12,7 @@ import torch
 
 from ...system.import_hooks import when_imported
 from .. import state
+from ..agreement import sigterm
 from ..group import world
 from . import backward, checking, compiling, drift, interception, plans, progress, recomputation
 from .models import Call, Model
@@ -99,6 +100,7 @@ def _outermost(module: Any, args: Any, kwargs: dict[str, Any], compiler: Any) ->
         return _forward(module, *args, **kwargs)
     model, has_parts = Model.of(module), False
     if model.is_worth_splitting(_SMALLEST_PART if _calls.is_in_whole else 1):
+        sigterm.handle_together()
         _calls.count += 1
         model.is_compiled |= bool(compiler)
         call = Call(model, module, forward, args, kwargs)

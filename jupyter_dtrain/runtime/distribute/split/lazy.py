@@ -40,7 +40,7 @@ class LazyTensor(torch.Tensor):  # type: ignore[misc]
         lazy.own, lazy.shares, lazy.row_layout = own, shares, layout
         if not _live.is_used:
             _live.is_used = True
-            state.on_stop(_gather_the_rest)
+            state.on_stop(gather_all)
         _live.tensors[next(_live.numbers)] = lazy
         return lazy
 
@@ -118,8 +118,8 @@ class _Live:
 _live = _Live()
 
 
-def _gather_the_rest() -> None:
-    """Gathers what the code still holds, which will go back to the kernel."""
+def gather_all() -> None:
+    """Gathers each lazy tensor that the code still holds, as it must before they go back to the kernel."""
     if state.can_exchange():
         held = {number: lazy for number, lazy in _live.tensors.items() if not lazy.is_gathered}
         everywhere = set.intersection(*world().exchange("gathers its last outputs", set(held)))

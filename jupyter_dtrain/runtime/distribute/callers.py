@@ -1,6 +1,6 @@
-"""Tells from the stack whether all ranks make the running call, so that they can wait for each other in it.
+"""Tells from the stack whose code is calling, and whether all ranks make the call and so may wait in it.
 
-A library's use of its own cache is no such call: one rank fills the cache, and the others find it filled.
+They don't when a library uses its own cache: one rank fills the cache, and the others find it filled.
 """
 
 from __future__ import annotations
@@ -15,10 +15,9 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
-from ...system.import_hooks import when_imported
-from ...system.module_locations import OUR_PACKAGE, is_local, is_standard
-from .. import state
-from ..agreement import replacing
+from ..system.import_hooks import when_imported
+from ..system.module_locations import OUR_PACKAGE, is_local, is_standard
+from . import patching, state
 
 # Modules that manage a cache or temporary files, even in a folder that the code has named.
 _MANAGERS = (
@@ -26,8 +25,13 @@ _MANAGERS = (
     *("datasets.builder", "huggingface_hub.file_download", "huggingface_hub._snapshot_download"),
     *("torch._dynamo", "torch._inductor", "torch.utils.cpp_extension", "wandb", "mlflow"),
 )
-_PASS_THROUGH = (str(__package__), replacing.__name__, f"{OUR_PACKAGE}.runtime.rank.ipython_stub", "IPython.")
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+_PASS_THROUGH = (
+    *(__name__, patching.__name__, f"{__package__}.effects"),
+    *(f"{OUR_PACKAGE}.runtime.rank.ipython_stub", "IPython."),
+)
+_FAILURES = ("OutOfMemoryError", "OutOfStepError")  # by name, since their modules import torch
+_SIGNALS = list(map(int, signal.valid_signals()))
+_get_handler = sys.modules["_signal"].getsignal  # `signal.getsignal` is twenty times as slow
 
 _open_calls: list[None] = []  # one item for each call in progress that the ranks have already agreed on
 _locks: set[int] = set()  # the ids of the file locks that this rank holds
@@ -56,34 +60,52 @@ def is_asked_for(place: str | None = None, *, by_any_library: bool = False) -> b
     if not may_wait():
         return False
     library = None  # the outermost frame of a library
-    for frame in _stack():
-        module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
+    for frame in stack(sys._getframe()):
+        module = module_of(frame)
         if module.startswith(_PASS_THROUGH):
             continue
         if module.startswith((OUR_PACKAGE, *_MANAGERS)):
             return False
-        if module == "__main__" or _is_local(module, file):
+        if is_users_scope(frame.f_globals):
             return not library or by_any_library or bool(place and _names(_arguments_of(library), place))
-        if not is_standard(file):
+        if not is_standard(frame.f_code.co_filename):
             library = frame
     return False
 
 
-def is_irregular() -> bool:
-    """Tells whether a signal handler or a finaliser is running, which each rank enters at another line."""
-    handlers = [getattr(each, "func", each) for each in map(signal.getsignal, _SIGNALS)]
-    codes = [getattr(each, "__code__", None) for each in (*handlers, weakref.finalize.__call__)]
-    return any(frame.f_code in codes or frame.f_code.co_name == "__del__" for frame in _stack())
+def is_interrupt() -> bool:
+    """Tells whether the running code was entered by a signal, a finaliser or an error of this rank alone."""
+    error = sys.exc_info()[1]  # a `finally` that saves must not wait for a rank that is elsewhere, or gone
+    if isinstance(error, (MemoryError, ConnectionError)) or type(error).__name__ in _FAILURES:
+        return True
+    handlers = (each for each in map(_get_handler, _SIGNALS) if callable(each))
+    codes = {id(_code_of(each)) for each in (*handlers, weakref.finalize.__call__)}
+    return any(id(it.f_code) in codes or it.f_code.co_name == "__del__" for it in stack(sys._getframe()))
 
 
-_is_local = functools.lru_cache(4096)(is_local)
+def is_users_scope(scope: dict[str, Any]) -> bool:
+    """Tells whether these are the globals of the notebook, or of one of the user's modules."""
+    return _is_users_module(str(scope.get("__name__")), str(scope.get("__file__")))
 
 
-def _stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
     while frame:
         yield frame
         frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+@functools.cache
+def _is_users_module(name: str, file: str) -> bool:
+    return name in ("__main__", "__mp_main__") or is_local(name, file)
+
+
+def _code_of(handler: Any) -> object:
+    handler = getattr(handler, "func", handler)
+    return getattr(handler, "__code__", None) or getattr(handler.__call__, "__code__", None)
 
 
 def _arguments_of(frame: FrameType) -> Iterator[object]:
@@ -107,19 +129,16 @@ def _names(values: Iterable[object], place: str) -> bool:
 
 
 def _watch_locks(filelock: Any) -> None:
-    """Notes the locks that are held. A rank that waited with one would wait for ranks that wait for it."""
+    """Notes the file locks that are held, since waiting for other ranks while holding one would deadlock."""
 
-    def noting(method: Any) -> Any:
-        @functools.wraps(method)
-        def wrapper(lock: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return method(lock, *args, **kwargs)
-            finally:
-                if state.is_in_step():
-                    (_locks.add if getattr(lock, "is_locked", False) else _locks.discard)(id(lock))
+    def note(call: patching.Call) -> Any:
+        try:
+            return call()
+        finally:
+            if state.is_in_step():
+                (_locks.add if getattr(call.args[0], "is_locked", False) else _locks.discard)(
+                    id(call.args[0])
+                )
 
-        return wrapper
-
-    with contextlib.suppress(AttributeError):
-        base = filelock.BaseFileLock
-        base.acquire, base.release = noting(base.acquire), noting(base.release)
+    for name in ("acquire", "release"):
+        patching.wrap(getattr(filelock, "BaseFileLock", None), name, note)

@@ -17,8 +17,9 @@ from torch.utils import data
 
 from ....errors import DTrainError
 from .. import state
+from ..failure import Failure
 from ..group import world
-from . import packing, streams, tensor_datasets
+from . import generator_states, packing, tensor_datasets
 from .dataset_state import Snapshot
 
 
@@ -88,9 +89,11 @@ class _Worker:
     def _snapshot(self) -> Snapshot:
         snapshot = Snapshot(self._fetcher.dataset, self._fetcher.collate_fn, is_thorough=not self._is_forked)
         if self._rank and not self._is_forked:  # torch has seeded this worker alike on every rank
-            generators = {id(each): each for each in (*streams.global_generators(), *snapshot.generators)}
+            generators = {
+                id(each): each for each in (*generator_states.global_generators(), *snapshot.generators)
+            }
             for generator in generators.values():
-                streams.fork(generator, streams.read(generator), self._rank)
+                generator_states.fork(generator, generator_states.read(generator), self._rank)
         self._is_forked = True
         return snapshot
 
@@ -124,12 +127,12 @@ class _Receiver:
                 )
         except Exception as error:
             if self._is_stream or not isinstance(error, StopIteration):  # a sampler ends alike on all ranks
-                world().exchange_bytes("loads a batch", packing.pack(packing.Failure.of(error)))
+                world().exchange_bytes("loads a batch", packing.pack(Failure.of(error)))
             raise
         contents = enumerate(world().exchange_bytes("loads a batch", content))
         answers = [pickle.loads(each) for rank, each in contents if each and rank != world().rank]
         for answer in answers:
-            if isinstance(answer, packing.Failure):
+            if isinstance(answer, Failure):
                 raise answer.error()
         return own[0] if own else _pinned(iterator, answers[0][0])
 
@@ -156,6 +159,7 @@ def patch(loaders: Any, iterators: Any) -> None:
         is_cheap = tensor_datasets.can_select(loader.dataset, loader.collate_fn)
         if not loader.num_workers or is_cheap or not state.is_in_step():
             return get_iterator(loader)
+        Snapshot(loader.dataset, loader.collate_fn, is_thorough=True).gather_outputs()
         iterator = get_iterator(_taking_turns(loader))
         receivers[iterator] = _Receiver(loader)
         return iterator
