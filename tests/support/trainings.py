@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import random
+import weakref
 
 import numpy
 import torch
@@ -11,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from jupyter_dtrain.runtime.distribute.split import lazy
+from jupyter_dtrain.runtime.distribute.split import gradients, lazy
 
 
 def mlp(*sizes):
@@ -51,6 +53,18 @@ def everything_is_large():
     old, lazy.SMALLEST_BYTES = lazy.SMALLEST_BYTES, 1
     yield
     lazy.SMALLEST_BYTES = old
+
+
+@contextlib.contextmanager
+def small_buckets():
+    old, gradients._BUCKET_BYTES = gradients._BUCKET_BYTES, 100
+    yield
+    gradients._BUCKET_BYTES = old
+
+
+def with_peak(batch, peak):
+    """Returns a batch with `peak` added to its second row, which a first check does not pick."""
+    return torch.cat([batch[:1], batch[1:2] + peak, batch[2:]])
 
 
 # Trainings in which every call can be split.
@@ -252,15 +266,120 @@ def checkpointed_activations():
 
 
 def several_buckets():
-    from jupyter_dtrain.runtime.distribute.split import gradients
-
-    old, gradients._BUCKET_BYTES = gradients._BUCKET_BYTES, 200
-    try:
+    with small_buckets():
         model = mlp(4, 6, 6, 6, 3)
         model.unused = nn.Parameter(torch.ones(1))
         return train(model, lambda x, y: F.cross_entropy(model(x) + model(-x), y), rows=[8] * 4)
-    finally:
-        gradients._BUCKET_BYTES = old
+
+
+def two_models_with_buckets_that_some_ranks_start_early():
+    def forward(self, x, y):
+        hidden = self.first(x)
+        rows = (y == 0).nonzero()[:, 0]
+        return self.last(hidden.index_add(0, rows, self.expert(x[rows])) if len(rows) else hidden)
+
+    model, other = Net(forward, expert=nn.Linear(4, 6)), mlp(4, 4)
+    with small_buckets():
+        model(torch.randn(8, 4), torch.arange(8) % 3)
+        both = nn.ModuleList([model, other])
+        return train(both, lambda x, y: F.cross_entropy(model(other(x), y.sort()[0]), y), rows=[8] * 4)
+
+
+def derivatives_by_experts_that_some_ranks_skip():
+    def forward(self, x, y):
+        rows = (y == 0).nonzero()[:, 0]
+        hidden = self.first(x).tanh()
+        return self.last(hidden.index_add(0, rows, self.expert(x[rows]).tanh()) if len(rows) else hidden)
+
+    model, slopes = Net(forward, expert=nn.Linear(4, 6)), []
+
+    def loss_of(x, y):
+        loss = F.cross_entropy(model(x, torch.arange(len(x)) // 2), y)
+        slopes.append(torch.autograd.grad(loss, dict(model.named_parameters()), retain_graph=True))
+        model.zero_grad()
+        loss.backward(create_graph=True)
+        return sum(each.grad.square().sum() for each in model.parameters())
+
+    return train(model, loss_of), slopes
+
+
+def backward_pass_that_fails_and_is_repeated():
+    model = mlp(4, 6, 6, 3)
+
+    def loss_of(x, y):
+        x.requires_grad_().register_hook(lambda _: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            model(x).sum().backward()
+        return F.cross_entropy(model(x.detach()), y)
+
+    with small_buckets():
+        return train(model, loss_of)
+
+
+def argument_that_is_used_only_later():
+    def forward(self, x, extra, step):
+        return self.last(self.first(x) * (extra if step > 1 else 1.0))
+
+    model, extra, steps = Net(forward), torch.ones(6, requires_grad=True), itertools.count(1)
+    return train(model, lambda x, y: F.cross_entropy(model(x, extra, next(steps)), y)), extra.grad
+
+
+def branch_on_the_largest_value():
+    def forward(self, x):
+        hidden = self.first(x / 9 if x.max() > 9 else x)
+        return self.last(hidden / hidden.abs().amax(0) - hidden.min())
+
+    model, peaks = Net(forward), iter([0, 0, 20])
+    return train(model, lambda x, y: F.cross_entropy(model(with_peak(x, next(peaks))), y))
+
+
+def flattened_output_that_starts_at_zero():
+    model = Net(lambda self, x: self.last(self.first(x)).transpose(0, 1).reshape(-1, 3))
+    nn.init.zeros_(model.last.weight)
+    return train(model, lambda x, y: F.cross_entropy(model(torch.stack([x, -x], 1)), y.repeat(2)))
+
+
+def gradients_of_a_hidden_layer():
+    model, seen = Net(lambda self, x: (hidden := self.first(x).tanh(), self.last(hidden))), []
+
+    def loss_of(x, y):
+        hidden, logits = model(x)
+        loss = F.cross_entropy(logits, y) + hidden.square().mean()
+        seen.append(torch.autograd.grad(loss, hidden, retain_graph=True))
+        hidden.register_hook(lambda gradient: gradient / gradient.norm())
+        hidden.retain_grad()
+        loss.backward(retain_graph=True)
+        seen.append(hidden.grad.clone())
+        return loss
+
+    with everything_is_large():
+        large = train(model, loss_of)
+    return large, train(model, loss_of), seen
+
+
+def models_of_several_folds():
+    weights = []
+    with small_buckets():
+        for _ in range(2):
+            model = train(mlp(4, 6, 3))[0]
+            train(model[0].requires_grad_(False) and model)
+            weights.append(weakref.ref(model[2].weight))
+    del model
+    gc.collect()
+    return [each() is None for each in weights]
+
+
+def counters_that_are_hard_to_find():
+    model, counts, log = mlp(4, 3), numpy.zeros(1), []
+    model.note = log.append
+
+    def hook(module, inputs, output, calls=[]):  # noqa: B006
+        counts[0] += 1
+        calls.append(1)
+        model.note(1)
+
+    model[0].register_forward_hook(hook)
+    return train(model), counts, log, hook.__defaults__
 
 
 def sparse_embedding():
@@ -391,6 +510,91 @@ def mixing_whose_weight_leaves_zero():
     def loss_of(x, y):
         model.weight += 0.5
         return F.cross_entropy(model(x), y)
+
+    return train(model, loss_of)
+
+
+def mixing_before_a_layer_at_zero():
+    model = Net(lambda self, x: self.last(self.first(x + x.roll(1, 0))))
+    nn.init.zeros_(model.last.weight)
+    return train(model)
+
+
+def mixing_behind_a_buffer_at_zero():
+    model = Net(lambda self, x: self.last(self.first(x + self.gate * x.roll(1, 0))))
+    model.register_buffer("gate", torch.zeros(()))
+    return train(model, lambda x, y: (F.cross_entropy(model(x), y), model.gate.data.add_(0.5))[0])
+
+
+def mixing_that_starts_below_rounding():
+    model = Net(lambda self, x: self.last(self.first(x + self.weight * x.roll(1, 0))), weight=1e-11)
+
+    def loss_of(x, y):
+        loss = F.cross_entropy(model(x), y)
+        model.weight = 0.5
+        return loss
+
+    return train(model, loss_of)
+
+
+def batch_norm_in_chunks():
+    def forward(self, x):
+        return self.last(torch.cat([self.norm(each) for each in self.first(x).split(8)]))
+
+    return train(Net(forward, norm=nn.BatchNorm1d(6)), rows=(16, 16))
+
+
+def branch_on_a_norm():
+    model = Net(lambda self, x: self.last(self.first(x / (9.0 if x.norm() > 15 else 1.0))))
+    peaks = iter([0, 0, 20])
+    return train(model, lambda x, y: F.cross_entropy(model(with_peak(x, next(peaks))), y))
+
+
+def embedding_with_a_largest_norm():
+    model = nn.Embedding(30, 3, max_norm=1)
+    model.weight.data /= 9
+    return train(model, lambda x, y: -model(torch.randperm(30)[:8]).sum() * 9, rows=[8] * 5)
+
+
+def counts_in_an_array():
+    def forward(self, x):
+        self.counts += (x.numpy()[:, :2] > 0).sum(0)
+        return self.last(self.first(x))
+
+    model = Net(forward, counts=numpy.zeros(2))
+    return train(model), model.counts
+
+
+def reductions_that_some_ranks_skip():
+    def forward(self, x, y):
+        loss = self.last(self.first(x)).square().mean()
+        for label in range(2):
+            if len(chosen := x[y == label]):
+                loss = loss + self.first(chosen).mean() ** (label + 2)
+        return loss
+
+    model, labels = Net(forward), iter([torch.arange(16) // 4 % 2, torch.arange(16) // 8])
+    return train(model, lambda x, y: model(x, next(labels)), rows=(16, 16))
+
+
+def reduction_that_a_rank_skips_later():
+    def forward(self, x):
+        output = self.last(self.first(x))
+        return output if len(x[x[:, 0] > 9]) else output - output.mean(0)
+
+    model, peaks = Net(forward), iter([0, 20, 0])
+    return train(model, lambda x, y: F.cross_entropy(model(with_peak(x, next(peaks))), y))
+
+
+def error_for_one_row_that_the_loop_catches():
+    model = Net(lambda self, x, tokens: self.last(self.embed(tokens)), embed=nn.Embedding(3, 6))
+    peaks = iter([0, 9, 0])
+
+    def loss_of(x, y):
+        try:
+            return F.cross_entropy(model(x, with_peak(y, next(peaks))), y)
+        except IndexError:
+            return F.cross_entropy(model(x, y), y) * 2
 
     return train(model, loss_of)
 
@@ -544,6 +748,20 @@ def other_batches_on_each_rank():
 def other_labels_on_each_rank():
     model = mlp(4, 3)
     train(model, lambda x, y: F.cross_entropy(model(x), y.roll(rank())))
+
+
+def backward_pass_that_fails_on_one_rank():
+    model = mlp(4, 3)
+    with contextlib.suppress(ZeroDivisionError):
+        output = model(torch.randn(8, 4))
+        output.register_hook(lambda gradient: gradient * (1 / rank()))
+        output.sum().backward()
+
+
+def backward_pass_in_a_thread():
+    from concurrent.futures import ThreadPoolExecutor
+
+    ThreadPoolExecutor().submit(mlp(4, 3)(torch.randn(8, 4)).sum().backward).result()
 
 
 def more_steps_on_one_rank():

@@ -39,6 +39,7 @@ class Group:
         self.rank, self.size = (ranks.index(rank), len(ranks)) if ranks else (rank, size)
         self._name = name
         self._backends: dict[str, Any] = {}
+        self.transfers = 0  # of tensors; these name no purpose, so ranks that may be out of step compare this
         self._room = _MOST_RELAYED // self.size
 
     def exchange(self, purpose: str, value: Any) -> list[Any]:
@@ -107,6 +108,7 @@ class Group:
         return dist.PrefixStore(f"dtrain/{self._name}/{user}", _job_store(*self._in_job))
 
     def _backend(self, device: Any) -> Any:
+        self.transfers += 1
         kind = "nccl" if _takes_nccl(device) else "gloo"
         if kind not in self._backends:
             store = self._store(kind)

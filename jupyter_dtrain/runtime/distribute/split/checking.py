@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from .. import state
-from . import plans
-from .comparison import DEPENDS_ON_OTHER_ROWS, Comparison, typical_size
+from . import derivation, plans
+from .classification import treatment_for
+from .comparison import Comparison
+from .derivation import is_derived
 from .holders import Entry
-from .interception import Operation, Treatment
+from .interception import Treatment
 from .lazy import LazyTensor
 from .models import Call
 from .plans import Division, Plan
-from .trials import Trial, Unsplittable
+from .trials import DEPENDS_ON_OTHER_ROWS, Totals, Trial, Unsplittable
+from .zeros import replaced, zeros_of
 
 KEEPS_MORE = "it keeps something new at every call"
 EQUAL_ROWS = "its rows are all equal, so that a check can't tell whether it mixes them"
-_SCALE = 2  # of the parts' gradients, as between real ranks: it shows a backward step that isn't linear
-_GRADIENT_SAMPLES = 4096
+# What a trial on more rows may cost: the size of its largest tensor, and its number of kernels.
+_MOST_BYTES, _MOST_KERNELS = 16 << 20, 20_000
 
 
 class _FoundState(BaseException):
@@ -40,216 +42,178 @@ def find_plan(call: Call, ranks: int, attempt: int) -> Plan | str:
     return KEEPS_MORE
 
 
+def describe(error: BaseException) -> str:
+    """Returns an error's type and first line."""
+    line = str(error).partition("\n")[0][:200]
+    return f"{type(error).__name__}: {line}"
+
+
 def _search(call: Call, ranks: int, attempt: int) -> Plan | str:
     first = plans.first_batch(call)
     reasons, errors = [], []
     for division in plans.divisions(call, first) if first is not None else ():
         try:
-            return _Check(call, division, ranks, attempt).plan()
+            return _plan_for(call, division, ranks, attempt)
         except Unsplittable as refusal:
             reasons.append(str(refusal))
             if reasons[0] == EQUAL_ROWS:
                 break
         except Exception as error:
-            line = str(error).partition("\n")[0][:200]
-            errors.append(f"it fails on a part of the batch ({type(error).__name__}: {line})")
+            errors.append(f"it fails on a part of the batch ({describe(error)})")
     return [*reasons, *errors, "it is given no tensor with rows"][0]
+
+
+def _plan_for(call: Call, division: Division, ranks: int, attempt: int) -> Plan:
+    """Checks a call as it is, and again without the zeros that may switch a part of the model off."""
+    plan = _Check(call, division, ranks, attempt).plan()
+    if zeros := zeros_of(call):
+        # The model need not work with other values, as when they are flags.
+        with contextlib.suppress(Exception), replaced(zeros):
+            plan.outputs.update(_Check(call, division, ranks, attempt).plan().outputs)
+    return plan
 
 
 class _Check:
     def __init__(self, call: Call, division: Division, ranks: int, attempt: int) -> None:
         self._call, self._division = call, division
-        rows = next(plans.sizes_of(leaf)[dim] for leaf, dim in zip(call.leaves, division) if dim is not None)
+        pairs = zip(call.leaves, division)
+        self._batch_size = next(plans.sizes_of(leaf)[dim] for leaf, dim in pairs if dim is not None)
         # A single row is a case of its own, as after `squeeze()`, so it is tried only if a rank will get one.
-        self._counts = (1, 2) if rows < 2 * ranks else (2, 3)
-        self._rows = _choose_rows(rows, sum(self._counts), attempt)
+        self._counts = (1, 2) if self._batch_size < 2 * ranks else (2, 3)
+        self._rows = _choose_rows(self._batch_size, sum(self._counts), attempt)
+        self._halves = self._rows[: self._counts[0]], self._rows[self._counts[0] :]
         self._parameters = [each for each in call.model.parameters if each.requires_grad]
-        self._whole = Trial()
+        self._dims = [*division, *[None] * len(self._parameters)]  # of the inputs, then the parameters
+        self._derived = {index for index in range(call.argument_count) if is_derived(call.leaves[index])}
+        self._whole, self._treatment, self._totals = Trial(), Treatment(), Totals()
         self._sizes: list[float] = []  # of the whole's outputs
-        self._derived: set[int] = set()
 
     def plan(self) -> Plan:
         whole = self._whole
-        expected = self._run(whole, self._rows)
-        new = [
-            Entry(holder, key)
-            for holder, keys in whole.changes.values()
-            if isinstance(holder, dict)
-            for key in keys
-        ]
+        expected = self._derive(whole, self._rows)
+        self._require_known_state()
+        comparison = Comparison(whole, self._counts)
+        parts = [Trial(), Trial()]
+        gradients = [self._derive(part, rows) for part, rows in zip(parts, self._halves)]
+        self._treatment, checked = treatment_for([whole, *parts])
+        if self._treatment.row_reductions:
+            parts.clear()  # which frees their outputs
+            parts, gradients = self._derive_with_totals(comparison)
+        layouts = comparison.layouts(parts)
+        comparison.require_same_changes(parts)
+        comparison.require_gradients(derivation.combined(gradients, self._dims), expected)
+        whole.leaves = parts[0].leaves = []
+        # These trials look for what the first ones can miss. If the model fails on their rows, they are void.
+        with contextlib.suppress(Exception):
+            self._exchange_a_row(parts[1], comparison, layouts)
+        parts[1].leaves = []
+        with contextlib.suppress(Exception), torch.no_grad():
+            self._add_rows(len(whole.kernels) - len(parts[1].kernels), comparison, layouts)
+        if self._treatment.row_reductions and whole.reads_values:
+            with contextlib.suppress(Exception):
+                self._repeat_a_row()
+        changed = {key: holder for key, (holder, _) in whole.changes.items()}
+        outputs = {whole.outline: layouts}
+        return Plan(
+            self._division, outputs, self._treatment, checked, self._derived, changed, whole.reads_values
+        )
+
+    def _require_known_state(self) -> None:
+        changes = self._whole.changes.values()
+        new = [Entry(holder, key) for holder, keys in changes if isinstance(holder, dict) for key in keys]
         if new:
             self._call.model.add_state(new)
             raise _FoundState
-        comparison = Comparison(
-            whole, self._counts, any(each.is_cuda for each in self._call.model.parameters)
-        )
-        parts, halves = [Trial(), Trial()], (self._rows[: self._counts[0]], self._rows[self._counts[0] :])
-        gradients = [self._run(part, rows) for part, rows in zip(parts, halves)]
-        trials = [whole, *parts]
-        treatment = _treatment(trials)
-        if treatment.row_reductions:
-            parts, gradients = self._run_with_totals(treatment, halves, comparison)
-        outputs = {whole.outline: comparison.layouts(parts)}
-        comparison.require_same_changes(parts)
-        dims = [*self._division, *[None] * len(self._parameters)]
-        joined = [sum(each) if dim is None else _join(each, dim) for dim, *each in zip(dims, *gradients)]
-        comparison.require_gradients([each / _SCALE for each in joined], expected)
-        operations = {each for trial in trials for each in trial.reductions}
-        checked = {each if treatment.by_place else each._replace(place=None) for each in operations}
-        checked = checked.union(*(trial.seen for trial in trials))
-        changed = {key: holder for key, (holder, _) in whole.changes.items()}
-        return Plan(self._division, outputs, treatment, checked, self._derived, changed)
 
-    def _run_with_totals(self, treatment: Treatment, halves: Any, comparison: Comparison) -> Any:
+    def _derive_with_totals(self, comparison: Comparison) -> tuple[list[Trial], list[Any]]:
         """Runs the parts again, each as if other ranks had added their rows to its reductions."""
-        totals: list[Any] = []
-        maxima: list[bool] = []
-
-        def record(own: Any, is_maximum: bool = False) -> Any:
-            totals.append(own.clone())
-            maxima.append(is_maximum)
-            return totals[-1].clone()
-
-        of_totals = self._run(Trial(treatment, record), self._rows, by=totals)
-        parts, gradients, shares = [], [], []
-        for rows in halves:
-            owns: list[Any] = []
-
-            def replay(own: Any, is_maximum: bool = False, owns: list[Any] = owns) -> Any:
-                if len(owns) == len(totals) or own.shape != totals[len(owns)].shape:
-                    raise Unsplittable(DEPENDS_ON_OTHER_ROWS)
-                owns.append(own)
-                total = totals[len(owns) - 1]
-                return total.detach().requires_grad_(total.requires_grad).clone()
-
-            parts.append(Trial(treatment, replay))
-            gradients.append(self._run(parts[-1], rows, more=(owns, of_totals)))
-            shares.append(owns)
-        if any(len(each) != len(totals) for each in shares):
-            raise Unsplittable(DEPENDS_ON_OTHER_ROWS)
-        for total, is_maximum, *own in zip(totals, maxima, *shares):
+        recorded = self._totals
+        of_totals = self._derive(Trial(self._treatment, recorded), self._rows, by=recorded.own)
+        replayed = [Totals(recorded), Totals(recorded)]
+        parts = [Trial(self._treatment, totals) for totals in replayed]
+        gradients = [
+            self._derive(part, rows, more=(totals.own, of_totals))
+            for part, rows, totals in zip(parts, self._halves, replayed)
+        ]
+        for total, is_maximum, *own in zip(recorded.own, recorded.maxima, *(each.own for each in replayed)):
             comparison.require_total(total, own, is_maximum)
         return parts, gradients
 
-    def _run(self, trial: Trial, rows: Sequence[int], by: Any = None, more: Any = ((), ())) -> list[Any]:
-        """Runs a trial. Returns the gradients of `by`, or else of the inputs and parameters.
+    def _exchange_a_row(self, part: Trial, comparison: Comparison, layouts: Sequence[Any]) -> None:
+        """Requires that another second row changes no bit of the rest, which shows even faint mixing."""
+        rows = self._halves[1]
+        other = self._replay([rows[0], self._rows[0], *rows[2:]], self._totals)
+        if part.is_exact and other.kernels == part.kernels:
+            kept = [0, *range(2, len(rows))]
+            if not comparison.are_identical(part, other, layouts, kept):
+                other.leaves = []
+                again = self._replay(rows, self._totals)  # some of a GPU's kernels never repeat their bits
+                if comparison.are_identical(part, again, layouts, range(len(rows))):
+                    raise Unsplittable(DEPENDS_ON_OTHER_ROWS)
+
+    def _add_rows(self, kernels_per_row: int, comparison: Comparison, layouts: Sequence[Any]) -> None:
+        """Requires the same results among as many of the batch's rows as are cheap to run."""
+        own, few = self._halves[1], len(self._rows)
+        affordable = min(_MOST_BYTES * few // self._whole.largest, _MOST_KERNELS // max(1, kernels_per_row))
+        rows = sorted({*range(min(self._batch_size, affordable)), *own})
+        if len(rows) > 2 * few:
+            totals = Totals()
+            large = Trial(self._treatment, totals)
+            large.run(self._call, self._inputs(rows))
+            part = self._replay(own, totals)
+            if large.outline == part.outline == self._whole.outline:
+                comparison.require_same_rows(large, len(rows), [*map(rows.index, own)], part, layouts)
+
+    def _repeat_a_row(self) -> None:
+        """Requires that a rank takes part in every reduction even if its rows are all alike."""
+        self._replay([self._rows[0]] * self._counts[1], self._totals)
+
+    def _replay(self, rows: Sequence[int], totals: Totals) -> Trial:
+        trial = Trial(self._treatment, Totals(totals))
+        trial.run(self._call, self._inputs(rows))
+        return trial
+
+    def _derive(self, trial: Trial, rows: Sequence[int], by: Any = None, more: Any = ((), ())) -> list[Any]:
+        """Runs a trial. Returns the gradients of `by`, or else samples of the inputs' and the parameters'.
 
         `more` has tensors beside the outputs for the backward pass to start from, and their gradients.
         """
-        inputs = [self._input(index, rows) for index in range(len(self._division))]
+        inputs = self._inputs(rows)
+        targets = [*inputs, *self._parameters] if by is None else by
         found: list[Any] = []
 
-        def derive() -> None:
+        def run_backward() -> None:
             if trial is self._whole:
-                self._inspect(inputs)
+                self._require_different_rows(inputs)
+                derivation.require_known_leaves(trial, targets)
+                self._sizes = derivation.sizes_of(trial.leaves)
             elif trial.outline != self._whole.outline:
                 raise Unsplittable("the form of what it returns depends on its rows")
-            is_part = len(rows) < len(self._rows)
-            starts = [*self._starts(trial, is_part), *zip(*more)]
-            starts = [
-                (out, gradient * (_SCALE if is_part else 1))
-                for out, gradient in starts
-                if _is_derived(out) and gradient is not None
-            ]
-            targets = [*inputs, *self._parameters] if by is None else by
-            wanted = [each for each in targets if _is_derived(each)]
-            gradients = {}
-            if starts and wanted:
-                outputs, given = zip(*starts)
-                gradients = dict(
-                    zip(map(id, wanted), torch.autograd.grad(outputs, wanted, given, allow_unused=True))
-                )
-            found.extend(gradients.get(id(each)) for each in targets)
+            whole = self._whole.leaves if len(rows) < len(self._rows) else None
+            starts = derivation.starts(trial.leaves, self._sizes, zip(*more), whole)
+            found.extend(derivation.gradients(starts, targets))
 
-        trial.run(self._call, inputs, derive)
+        trial.run(self._call, inputs, run_backward)
         if by is not None:
             return found
         self._derived |= {index for index in range(len(inputs)) if found[index] is not None}
-        sparse = set(map(id, self._call.model.sparse))
-        for parameter, gradient in zip(self._parameters, found[len(inputs) :]):
-            if gradient is not None and gradient.is_sparse and id(parameter) not in sparse:
-                raise Unsplittable("it has a sparse gradient that does not come from an embedding layer")
-        dims = [*self._division, *[None] * len(self._parameters)]
-        return [_sample(*each) for each in zip(found, [*inputs, *self._parameters], dims)]
+        derivation.require_dense(self._parameters, found[len(inputs) :], self._call.model.sparse)
+        return list(map(derivation.sample, found, targets, self._dims))
 
-    def _input(self, index: int, rows: Sequence[int]) -> Any:
-        leaf, dim = self._call.leaves[index], self._division[index]
-        if isinstance(leaf, LazyTensor) and (index < self._call.argument_count or dim is not None):
-            leaf = leaf.whole()
-        part = leaf if dim is None else plans.select_rows(leaf, dim, rows)
-        return part.detach().requires_grad_() if _is_derived(leaf) else part
+    def _inputs(self, rows: Sequence[int]) -> list[Any]:
+        inputs = []
+        for index, (leaf, dim) in enumerate(zip(self._call.leaves, self._division)):
+            if isinstance(leaf, LazyTensor) and (index < self._call.argument_count or dim is not None):
+                leaf = leaf.whole()
+            part = leaf if dim is None else plans.select_rows(leaf, dim, rows)
+            inputs.append(part.detach().requires_grad_() if is_derived(leaf) else part)
+        return inputs
 
-    def _starts(self, trial: Trial, is_part: bool) -> Iterator[tuple[Any, Any]]:
-        """Yields each output with a gradient made from its own values, which so is the same for any part."""
-        for leaf, whole, size in zip(trial.leaves, self._whole.leaves, self._sizes):
-            if _is_derived(leaf):
-                gradient = (leaf.detach() / (size or 1)).nan_to_num().tanh() + 0.5
-                yield leaf, gradient / 2 if is_part and leaf.shape == whole.shape else gradient
-
-    def _inspect(self, inputs: Sequence[Any]) -> None:
-        """Notes the sizes of the whole's outputs, and refuses what no comparison would show."""
-        leaves = self._whole.leaves
-        self._sizes = [typical_size(each) if _is_derived(each) else 0 for each in leaves]
-        batches = [(each, dim) for each, dim in zip(inputs, self._division) if dim is not None]
-        if all(
-            bool((each == each.narrow(dim, 0, 1)).all())
-            for each, dim in batches
-            if isinstance(each, torch.Tensor)
-        ):
+    def _require_different_rows(self, inputs: Sequence[Any]) -> None:
+        pairs = zip(inputs, self._division)
+        batches = [(each, dim) for each, dim in pairs if dim is not None and isinstance(each, torch.Tensor)]
+        if all(bool((each == each.narrow(dim, 0, 1)).all()) for each, dim in batches):
             raise Unsplittable(EQUAL_ROWS)
-        known, seen = set(map(id, [*inputs, *self._parameters])), set()
-        pending = [each.grad_fn for each in leaves if isinstance(each, torch.Tensor)]
-        while pending:
-            node = pending.pop()
-            if node is not None and node not in seen:
-                seen.add(node)
-                if type(node).__name__ == "AccumulateGrad":
-                    is_new = node.variable.untyped_storage().data_ptr() in self._whole.allocated
-                    is_foreign = not is_new and id(node.variable) not in known
-                else:
-                    is_foreign = node._sequence_nr() < self._whole.first_node
-                if is_foreign:
-                    raise Unsplittable("it trains a tensor that is neither its parameter nor an argument")
-                pending += [each for each, _ in node.next_functions]
-
-
-def _treatment(trials: Sequence[Trial]) -> Treatment:
-    """Tells from how shapes differ between the trials which operations concern the whole batch."""
-
-    def combines_rows(whole: Any, *parts: Any) -> bool:
-        is_other_input = any(part[0] != whole[0] for part in parts) or not whole[0].numel()
-        return is_other_input and all(part[1] == whole[1] for part in parts)
-
-    reductions = _classify([each.reductions for each in trials], combines_rows)
-    draws = _classify([each.draws for each in trials], lambda *shapes: len(set(shapes)) == 1)
-    row_draws = {each for each, answers in draws.items() if False in answers}
-    if row_draws & trials[0].own_generators:
-        raise Unsplittable("it draws random numbers for each row from a generator of its own")
-    if not row_draws:
-        draws = {}  # all ranks then simply draw the same numbers
-    if any(len(answers) > 1 for answers in [*reductions.values(), *draws.values()]):
-        raise Unsplittable("one line of it works now on each row and now on the whole batch")
-    found = [{each for each in kind if True in kind[each]} for kind in (reductions, draws)]
-    coarse = [frozenset(each._replace(place=None) for each in treated) for treated in found]
-    by_place = any(
-        each._replace(place=None) in treated
-        for kind, treated in zip((reductions, draws), coarse)
-        for each in kind
-        if False in kind[each]
-    )
-    row_reductions, shared_draws = map(frozenset, found) if by_place else coarse
-    return Treatment(row_reductions, shared_draws, bool(row_draws), by_place)
-
-
-def _classify(
-    uses: Sequence[dict[Operation, list[Any]]], ask: Callable[..., bool]
-) -> dict[Operation, set[bool]]:
-    """Returns the answers for each operation's uses, or False if more rows make more uses."""
-    answers: dict[Operation, set[bool]] = defaultdict(set)
-    for operation in {each for trial in uses for each in trial}:
-        lists = [trial.get(operation, []) for trial in uses]
-        answers[operation] = set(map(ask, *lists)) if len(set(map(len, lists))) == 1 else {False}
-    return answers
 
 
 def _choose_rows(rows: int, count: int, attempt: int) -> list[int]:
@@ -257,31 +221,6 @@ def _choose_rows(rows: int, count: int, attempt: int) -> list[int]:
     if attempt and rows >= count:
         return sorted(random.Random(attempt).sample(range(rows), count))
     return [round(index * (rows - 1) / (count - 1)) for index in range(count)]
-
-
-def _is_derived(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not isinstance(value, LazyTensor) and value.requires_grad
-
-
-def _sample(gradient: Any, of: Any, dim: int | None) -> Any:
-    """Returns a gradient, or for one without rows a sample of it, with zeros if there is none."""
-    if not _is_derived(of):
-        return torch.zeros(0, device="cpu")
-    if dim is not None:
-        return (torch.zeros_like(of) if gradient is None else gradient).detach().cpu()
-    step = of.numel() // _GRADIENT_SAMPLES | 1
-    if gradient is None:
-        return torch.zeros(len(range(0, of.numel(), step)), device="cpu")
-    return (
-        gradient.detach()
-        .to_dense()
-        .reshape(-1)[::step]
-        .to("cpu", torch.promote_types(of.dtype, torch.float32), copy=True)
-    )
-
-
-def _join(parts: Sequence[Any], dim: int) -> Any:
-    return torch.cat(list(parts), dim) if parts[0].numel() else parts[0]
 
 
 @contextlib.contextmanager

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from . import trees
-from .plans import ROW_COUNT
+from .plans import ROW_COUNT, select_rows
 from .rows import Layout
-from .trials import Trial, Unsplittable
+from .trials import DEPENDS_ON_OTHER_ROWS, Trial, Unsplittable
 
-DEPENDS_ON_OTHER_ROWS = "its result for a row depends on the other rows, or on their number"
+_KEEPS_A_RECORD = "it keeps a record, such as a list or a buffer, that depends on its rows"
+_CHUNK = 1 << 18  # elements that are compared at a time, so that large outputs need no large copies
 # The relative error that rounding may cause, in a value and in a gradient. A GPU may use TF32 for float32.
 _TOLERANCES = {torch.float64: (1e-8, 1e-6), torch.float32: (3e-4, 0.03), "tf32": (0.02, 0.15)}
 _HALF_TOLERANCE = (0.15, 0.4)
 
 
 class Comparison:
-    def __init__(self, whole: Trial, counts: Sequence[int], is_on_gpu: bool) -> None:
+    def __init__(self, whole: Trial, counts: Sequence[int]) -> None:
         self._whole, self._counts = whole, counts
         dtypes = {each for each in whole.dtypes if each.is_floating_point} or {torch.float64}
-        kinds = ["tf32" if is_on_gpu and each == torch.float32 else each for each in dtypes]
+        kinds = ["tf32" if whole.is_on_gpu and each == torch.float32 else each for each in dtypes]
         self._for_values, self._for_gradients = max(_TOLERANCES.get(each, _HALF_TOLERANCE) for each in kinds)
 
     def layouts(self, parts: Sequence[Trial]) -> list[Any]:
@@ -30,13 +32,38 @@ class Comparison:
         return [self._layout(*leaves) for leaves in zip(self._whole.leaves, *(each.leaves for each in parts))]
 
     def require_same_changes(self, parts: Sequence[Trial]) -> None:
-        def changes(trial: Trial) -> Any:
-            return trees.flatten([(key, trial.changes[key][1]) for key in sorted(trial.changes)])
+        """Also refuses a write that involves the rows but has changed nothing yet, as for `max_norm`."""
+        if parts[0].writes != parts[1].writes or not all(
+            _change_alike(each, self._whole, self._is_close) for each in parts
+        ):
+            raise Unsplittable(_KEEPS_A_RECORD)
 
-        expected, outline = changes(self._whole)
-        for leaves, other_outline in map(changes, parts):
-            if other_outline != outline or not all(map(self._is_close, leaves, expected)):
-                raise Unsplittable("it keeps a record, such as a list or a buffer, that depends on its rows")
+    def require_same_rows(
+        self, large: Trial, count: int, places: Sequence[int], part: Trial, layouts: Sequence[Any]
+    ) -> None:
+        """Compares a trial on `count` rows with a part that has its rows at `places`."""
+        for ours, theirs, layout in zip(part.leaves, large.leaves, layouts):
+            if isinstance(layout, Layout):
+                ours, theirs = (
+                    _rows(ours, layout, len(places), range(len(places))),
+                    _rows(theirs, layout, count, places),
+                )
+            if layout != ROW_COUNT and not self._is_close(ours, theirs):
+                raise Unsplittable(DEPENDS_ON_OTHER_ROWS)
+        if not _change_alike(part, large, self._is_close):
+            raise Unsplittable(_KEEPS_A_RECORD)
+
+    def are_identical(self, first: Trial, second: Trial, layouts: Sequence[Any], rows: Sequence[int]) -> bool:
+        """Tells whether two trials of the second part's size agree in every bit, but for other rows."""
+        count, is_same = self._counts[1], functools.partial(_is_within, 0)
+        for ours, theirs, layout in zip(first.leaves, second.leaves, layouts):
+            pairs = [(ours, theirs)]
+            if isinstance(layout, Layout):
+                by_row = [layout.unfolded(each, count).unbind(layout.dim + 1) for each in (ours, theirs)]
+                pairs = [(by_row[0][row], by_row[1][row]) for row in rows]
+            if not all(is_same(*pair) for pair in pairs):
+                return False
+        return _change_alike(first, second, is_same)
 
     def require_total(self, total: Any, parts: Sequence[Any], is_maximum: bool) -> None:
         stacked = torch.stack(list(parts)).detach()
@@ -57,39 +84,69 @@ class Comparison:
             return None
         if type(whole) is int and [whole, *parts] == [rows, *self._counts]:
             return ROW_COUNT
-        for dim, size in enumerate(whole.shape if isinstance(whole, torch.Tensor) else ()):
-            shapes = [Layout(dim).resized(whole.shape, rows, count) for count in self._counts]
-            if (
-                size % rows == 0
-                and shapes == [part.shape for part in parts]
-                and whole.layout == torch.strided
-            ):
-                for layout in dict.fromkeys([Layout(dim), Layout(dim, size // rows)]):
-                    pieces = [layout.unfolded(part, count) for part, count in zip(parts, self._counts)]
-                    if self._is_close(torch.cat(pieces, dim + 1), layout.unfolded(whole, rows)):
-                        return layout
+        if isinstance(whole, torch.Tensor) and whole.layout == torch.strided:
+            for dim, size in enumerate(whole.shape):
+                shapes = [Layout(dim).resized(whole.shape, rows, count) for count in self._counts]
+                if size % rows == 0 and shapes == [part.shape for part in parts]:
+                    for layout in dict.fromkeys([Layout(dim), Layout(dim, size // rows)]):
+                        if self._fits(layout, whole, parts):
+                            return layout
         if isinstance(whole, (torch.Tensor, int, float)):
             raise Unsplittable(DEPENDS_ON_OTHER_ROWS)
         raise Unsplittable(f"it returns a `{type(whole).__name__}` that can't be put together from parts")
 
+    def _fits(self, layout: Layout, whole: Any, parts: Sequence[Any]) -> bool:
+        places = layout.unfolded(whole, sum(self._counts)).split(list(self._counts), layout.dim + 1)
+        return all(map(self._is_close, map(layout.unfolded, parts, self._counts), places))
+
     def _is_close(self, ours: Any, theirs: Any, size: Any = 0) -> bool:
-        if type(theirs) is float and type(ours) is float:
-            ours, theirs = torch.tensor([ours, theirs], dtype=torch.float64)
-        if not isinstance(theirs, torch.Tensor):
-            return ours is theirs or (type(ours) is type(theirs) and (ours == theirs) is True)
-        if not isinstance(ours, torch.Tensor) or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return _is_within(self._for_values, ours, theirs, size)
+
+
+def _is_within(tolerance: float, ours: Any, theirs: Any, size: Any = 0) -> bool:
+    """Tells whether two values differ by at most a part of their size, to which `size` is added."""
+    if type(theirs) is float and type(ours) is float:
+        ours, theirs = torch.tensor([ours, theirs], dtype=torch.float64)
+    if not isinstance(theirs, torch.Tensor):
+        return ours is theirs or (type(ours) is type(theirs) and (ours == theirs) is True)
+    if not isinstance(ours, torch.Tensor) or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    ours, theirs = ours.detach().to_dense(), theirs.detach().to_dense()
+    if not (theirs.is_floating_point() or theirs.is_complex()):
+        return bool(torch.equal(ours, theirs))
+    sizes = torch.as_tensor(size + typical_size(theirs), device=theirs.device).expand(theirs.shape)
+    for found, expected, least in zip(*map(_chunks, (ours, theirs, sizes))):
+        is_close = ((found - expected).abs() <= tolerance * (expected.abs() + least)) & expected.isfinite()
+        if not (is_close | (found == expected) | (found.isnan() & expected.isnan())).all():
             return False
-        ours, theirs = ours.detach().to_dense(), theirs.detach().to_dense()
-        if not (theirs.is_floating_point() or theirs.is_complex()):
-            return bool(torch.equal(ours, theirs))
-        allowed = self._for_values * (theirs.abs() + size + typical_size(theirs))
-        is_close = ((ours - theirs).abs() <= allowed) & theirs.isfinite()
-        return bool((is_close | (ours == theirs) | (ours.isnan() & theirs.isnan())).all())
+    return True
+
+
+def _chunks(tensor: Any) -> list[Any]:
+    """Returns views that divide a tensor along its longest dimension."""
+    if tensor.numel() <= _CHUNK:
+        return [tensor]
+    return list(tensor.chunk(tensor.numel() // _CHUNK + 1, tensor.shape.index(max(tensor.shape))))
+
+
+def _change_alike(first: Trial, second: Trial, is_close: Callable[[Any, Any], bool]) -> bool:
+    (ours, outline), (theirs, other_outline) = (
+        trees.flatten([(key, each.changes[key][1]) for key in sorted(each.changes)])
+        for each in (first, second)
+    )
+    return outline == other_outline and all(map(is_close, ours, theirs))
+
+
+def _rows(output: Any, layout: Layout, count: int, rows: Sequence[int]) -> Any:
+    """Returns some of an output's `count` rows."""
+    if output.shape[layout.dim] % (count * layout.outer):
+        raise Unsplittable(DEPENDS_ON_OTHER_ROWS)
+    return select_rows(layout.unfolded(output, count), layout.dim + 1, rows)
 
 
 def typical_size(tensor: Any) -> float:
     """Returns the median size of the elements, leaving out zeros and infinities, or else 0."""
-    flat = tensor.detach().reshape(-1)
-    sizes = flat[:: flat.numel() // 4096 | 1].abs().double()
+    places = torch.arange(0, tensor.numel(), tensor.numel() // 4096 | 1, device=tensor.device)
+    sizes = tensor.detach().take(places).abs().double()
     sizes = sizes[(sizes > 0) & sizes.isfinite()]
     return float(sizes.median()) if sizes.numel() else 0

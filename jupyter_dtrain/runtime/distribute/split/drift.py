@@ -32,7 +32,7 @@ def digest(values: Iterable[Any]) -> Digest:
             digests.append(flat[:: flat.numel() // _SAMPLES | 1].double().tolist())
             if flat.numel() > _SAMPLES:  # a sample alone may hit only padding or background
                 parts = flat[: flat.numel() // _SAMPLES * _SAMPLES].view(_SAMPLES, -1)
-                digests.append(parts.float().abs().sum(1).tolist())
+                digests.append(torch.linalg.vector_norm(parts.float(), 1, dim=1).tolist())
     return digests
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,12 +22,13 @@ class GradientAverager:
 
     def __init__(self, parameters: Sequence[Any], sparse: Iterable[Any] = ()) -> None:
         self.parameters, self.number = parameters, next(_numbers)
+        self._nodes: list[Any] = []  # kept, since a parameter has only a weak reference to its own
         self._sparse = {id(each): each for each in sparse}
         dense = [each for each in reversed(parameters) if id(each) not in self._sparse]
         self._buckets = [_Bucket(members) for members in _divide(dense)]
+        self.is_watching = self.has_finished = False
         self._started = 0
         self._arrived: list[int] | None = None  # for each bucket, in a pass that starts buckets early
-        self._nodes: list[Any] = []  # kept, since a parameter has only a weak reference to its own
 
     def start_early(self) -> None:
         """Starts each bucket of this pass as soon as its gradients are complete."""
@@ -35,32 +37,38 @@ class GradientAverager:
 
     def watch(self) -> None:
         """Hooks the nodes that accumulate the gradients. Unlike a tensor's hooks, these are never pickled."""
-        if len(self._buckets) > 1 and not self._nodes:
+        self.is_watching = True
+        if len(self._buckets) > 1:
+            # A node that held this object would keep it, and so the model's memory, for ever.
+            note = functools.partial(_note_arrival, weakref.ref(self))
             for index, bucket in enumerate(self._buckets):
                 for parameter in bucket.parameters:
                     node = torch.autograd.graph.get_gradient_edge(parameter).node
-                    self._nodes.append((node, node.register_hook(functools.partial(self._note, index))))
+                    self._nodes.append((node, node.register_hook(functools.partial(note, index))))
 
     def close(self) -> None:
         while self._nodes:
             self._nodes.pop()[1].remove()
 
+    __del__ = close
+
     def finish(self) -> None:
         for bucket in self._buckets[self._started :]:
             bucket.start()
-        self._started, self._arrived = 0, None
+        self._started, self._arrived, self.has_finished = 0, None, True
         for bucket in self._buckets:
             bucket.finish()
         for parameter in self._sparse.values():
-            _average_sparse(parameter)
+            parameter.grad = _sparse_mean(parameter, parameter.grad)
 
     def finish_with_graph(self) -> None:
         """Averages gradients that will themselves be derived."""
-        for parameter in self.parameters:
-            if parameter.grad is not None:
-                parameter.grad = leave(parameter.grad, world(), is_equal=False)
+        with torch.enable_grad():
+            found = means(self.parameters, [each.grad for each in self.parameters])
+        for parameter, mean in zip(self.parameters, found):
+            parameter.grad = mean
 
-    def _note(self, index: int, *_: object) -> None:
+    def note_arrival(self, index: int) -> None:
         if self._arrived is not None:
             self._arrived[index] += 1
             for bucket in self._buckets[self._started :]:
@@ -106,6 +114,33 @@ class _Bucket:
             torch._foreach_copy_(*zip(*present))
 
 
+def means(parameters: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
+    """Returns each gradient's mean over the ranks, which can be derived, or None if no rank has one."""
+    group = world()
+    forms = [None if each is None else (each.is_sparse, each.requires_grad, each.shape) for each in gradients]
+    results: list[Any] = []
+    for parameter, own, *others in zip(
+        parameters, gradients, *group.exchange("derives by parameters", forms)
+    ):
+        if not (known := [each for each in others if each]):
+            results.append(None)
+            continue
+        are_sparse, are_derived, shapes = zip(*known)
+        if any(are_sparse):
+            results.append(_sparse_mean(parameter, own))
+            continue
+        own = parameter.new_zeros(shapes[0]) if own is None else own
+        if any(are_derived) and not own.requires_grad:  # or a later pass would differ between the ranks
+            own = own.detach().requires_grad_()
+        results.append(leave(own, group, is_equal=False))
+    return results
+
+
+def _note_arrival(reference: weakref.ref[GradientAverager], index: int, *_: object) -> None:
+    if averager := reference():
+        averager.note_arrival(index)
+
+
 def _like(flat: Any, parameter: Any) -> Any:
     """Returns a view with the parameter's shape, and its order in memory, so that copies are plain ones."""
     return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
@@ -125,9 +160,11 @@ def _divide(parameters: Iterable[Any]) -> list[list[Any]]:
     return buckets
 
 
-def _average_sparse(parameter: Any) -> None:
-    own = parameter.grad
+def _sparse_mean(parameter: Any, own: Any) -> Any:
     if own is not None:
-        own = (own.coalesce() if own.is_sparse else own).cpu()
-    if parts := [each for each in world().exchange("averages a sparse gradient", own) if each is not None]:
-        parameter.grad = (functools.reduce(torch.add, parts) / world().size).to(parameter.device)
+        own = (own.coalesce() if own.is_sparse else own).detach().cpu()
+    parts = [each for each in world().exchange("averages a sparse gradient", own) if each is not None]
+    parts.sort(
+        key=lambda each: each.is_sparse
+    )  # torch adds a sparse tensor to a dense one, but not the reverse
+    return (functools.reduce(torch.add, parts) / world().size).to(parameter.device) if parts else None

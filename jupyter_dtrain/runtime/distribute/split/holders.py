@@ -9,7 +9,7 @@ import random
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from ...system.module_locations import is_local
 from .lazy import LazyTensor
 
 _MOST_ITEMS = 10_000  # a larger container holds data, and its items are not searched
+_MOST_ARRAY_BYTES = 8 << 20  # of all NumPy arrays together, since each trial copies them
 _SEQUENCES = (list, set, collections.deque)
 
 
@@ -55,6 +56,7 @@ class Reachable:
         self.holders: dict[int, Any] = {}
         self.entries: list[Entry] = []
         self.modules: list[Any] = []
+        self._array_bytes = 0
         seen: dict[int, Any] = {}
         pending = list(roots)[::-1]
         while pending:
@@ -73,12 +75,16 @@ class Reachable:
         elif isinstance(value, CellType):
             yield _contents(value)[0]
         elif isinstance(value, FunctionType):
-            yield from value.__closure__ or ()
-            if _is_users(value.__globals__):
-                self.holders[id(value.__globals__)] = value.__globals__
-                for name in _global_names(value.__code__):
-                    self.entries.append(Entry(value.__globals__, name))
-                    yield value.__globals__.get(name)
+            yield from self._visit_function(value)
+        elif isinstance(value, BuiltinMethodType):
+            yield value.__self__
+        elif isinstance(value, ModuleType):
+            if _is_users(vars(value)):
+                self.holders[id(vars(value))] = vars(value)
+        elif _is_array(value):
+            if value.flags.writeable and self._array_bytes + value.nbytes <= _MOST_ARRAY_BYTES:
+                self._array_bytes += value.nbytes
+                self.holders[id(value)] = value
         elif isinstance(value, MethodType):
             yield from (value.__func__, value.__self__)
             if not isinstance(value.__self__, type):
@@ -94,6 +100,15 @@ class Reachable:
         elif isinstance(value, (torch.nn.Module, SimpleNamespace, Namespace)) or _is_users_class(type(value)):
             self.modules += [value] if isinstance(value, torch.nn.Module) else []
             yield from (getattr(value, "__dict__", None), type(value))
+
+    def _visit_function(self, function: FunctionType) -> Iterator[Any]:
+        yield from function.__closure__ or ()
+        if _is_users(names := function.__globals__):
+            self.holders[id(names)] = names
+            yield from (function.__defaults__, function.__kwdefaults__, vars(function))
+            for name in _global_names(function.__code__):
+                self.entries.append(Entry(names, name))
+                yield names.get(name)
 
 
 class SavedContents:
@@ -128,6 +143,8 @@ class SavedContents:
             elements = self._elements.get(id(holder))
             is_same = new.data_ptr() == old.data_ptr() and (elements is None or torch.equal(elements, new))
             return None if is_same else new.clone()
+        if _is_array(holder):
+            return None if new.tobytes() == old.tobytes() else new.tobytes()
         if _is_generator(holder):
             return None if _as_text(new) == _as_text(old) else _as_text(new)
         if len(new) == len(old) and all(old.get(key, MISSING) is value for key, value in new.items()):
@@ -138,9 +155,12 @@ class SavedContents:
         }
 
 
-def global_generators() -> list[Any]:
-    numpy = sys.modules.get("numpy.random")
-    return [vars(random)["_inst"], *([numpy.mtrand._rand] if numpy else [])]
+def global_holders() -> list[Any]:
+    """Returns what any call can change: the global generators, and all that hooks for every module reach."""
+    numpy, torchs = sys.modules.get("numpy.random"), vars(torch.nn.modules.module)
+    hooks = [torchs.get(name) for name in ("_global_forward_hooks", "_global_forward_pre_hooks")]
+    generators = [vars(random)["_inst"], numpy and numpy.mtrand._rand]
+    return list(Reachable([*generators, *hooks]).holders.values())
 
 
 def has_elements(tensor: Any) -> bool:
@@ -158,6 +178,8 @@ def _contents(holder: Any) -> Any:
         return dict(enumerate(holder))
     if isinstance(holder, CellType):
         return {0: MISSING if holder == CellType() else holder.cell_contents}
+    if _is_array(holder):
+        return holder.copy()
     if isinstance(holder, random.Random):
         return holder.getstate()
     return holder.get_state() if hasattr(holder, "get_state") else holder.bit_generator.state
@@ -181,12 +203,18 @@ def _put(holder: Any, contents: Any) -> None:
         (holder.update if isinstance(holder, set) else holder.extend)(contents.values())
     elif isinstance(holder, CellType):
         holder.cell_contents = contents[0]
+    elif _is_array(holder):
+        holder[...] = contents
     elif isinstance(holder, random.Random):
         holder.setstate(contents)
     elif hasattr(holder, "set_state"):
         holder.set_state(contents)
     else:
         holder.bit_generator.state = contents
+
+
+def _is_array(value: Any) -> bool:
+    return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
 def _is_generator(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import re
 import sys
@@ -210,14 +211,23 @@ def _kind_of_leaf(leaf: Any) -> Hashable:
     return bool(leaf) if type(leaf) in _SETTINGS else None
 
 
+def _variables(frame: Any) -> dict[str, Any]:
+    """Returns a frame's variables. Before Python 3.13, a function would hold a copy even of deleted ones."""
+    shown = frame.f_locals
+    variables = dict(shown)
+    if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(shown) is dict:
+        shown.clear()
+    return variables
+
+
 def _name_of(module: Any) -> str:
     """Returns the variable that holds the module, or its path from one, or else the name of its class."""
     scopes = [vars(sys.modules["__main__"])]
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        is_ours = str(frame.f_globals.get("__name__")).startswith(("torch.", f"{__package__}."))
-        if not is_ours and not issubclass(type(frame.f_locals.get("self")), torch.nn.Module):
-            scopes.append(frame.f_locals)
+        if not str(frame.f_globals.get("__name__")).startswith(("torch.", f"{__package__}.")):
+            scope = _variables(frame)
+            scopes += [] if issubclass(type(scope.get("self")), torch.nn.Module) else [scope]
     variables = [
         pair for scope in scopes for pair in list(scope.items()) if pair[0][0] != "_" and pair[0] != "self"
     ]

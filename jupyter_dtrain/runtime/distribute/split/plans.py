@@ -27,6 +27,7 @@ class Plan:
     checked: set[Any]  # the functions and operations that the check has seen run
     derived: set[int]  # the inputs without rows that get gradients
     changed: dict[int, Any]  # the holders that a call changes, by id
+    reads_values: bool  # so the ranks' rows may take them along different paths
 
     def rows_of(self, call: Call) -> int | None:
         """Returns the call's number of rows, or None if its inputs don't agree on one."""
@@ -50,7 +51,8 @@ class Plan:
         )
         outputs, changed = {**earlier.outputs, **self.outputs}, {**earlier.changed, **self.changed}
         checked, derived = self.checked | earlier.checked, self.derived | earlier.derived
-        return Plan(self.division, outputs, treatment, checked, derived, changed)
+        reads_values = self.reads_values or earlier.reads_values
+        return Plan(self.division, outputs, treatment, checked, derived, changed, reads_values)
 
 
 def first_batch(call: Call) -> int | None:

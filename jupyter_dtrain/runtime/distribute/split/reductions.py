@@ -15,15 +15,19 @@ Total = Callable[..., Any]
 
 
 def is_reduction(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Tells whether a call combines elements, in a way that `over_all_ranks` can spread over the ranks."""
+    """Tells whether a call combines elements, which may be those of different rows."""
     compute = FUNCTIONS.get(func)
-    if compute is None or not args or not isinstance(args[0], torch.Tensor) or "out" in kwargs:
+    if func not in FUNCTIONS or not args or not isinstance(args[0], torch.Tensor) or "out" in kwargs:
         return False
     if compute is _batch_norm:
         return bool(kwargs["training"])
-    if compute is _extreme:
-        return len(args) == 1 and not kwargs and not args[0].is_floating_point()
     return compute not in (_loss, _class_loss) or reduction_of(kwargs) != "none"
+
+
+def can_be_spread(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Tells whether `over_all_ranks` can compute a reduction."""
+    has_indices = func.__name__ in ("max", "min") and (len(args) > 1 or bool(kwargs))
+    return FUNCTIONS[func] is not None and not has_indices
 
 
 def over_all_ranks(total: Total, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -61,9 +65,19 @@ def _longest(total: Total, func: Any, *args: Any) -> Any:
     return func(*args[:-1], int(total(torch.tensor(args[-1], device="cpu"), is_maximum=True)))
 
 
-def _extreme(total: Total, func: Any, tensor: Any) -> Any:
-    sign = 1 if func.__name__ == "max" else -1
-    return (sign * total(sign * func(tensor).long(), is_maximum=True)).to(tensor.dtype)
+def _extreme(total: Total, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    sign, find = (1, torch.amax) if func.__name__.endswith("max") else (-1, torch.amin)
+    own = func(tensor, *args, **kwargs)
+    signed = sign * (own.detach() if own.is_floating_point() else own.long())
+    best = (sign * total(signed, is_maximum=True)).to(own.dtype)
+    if not own.requires_grad:
+        return best
+    # torch divides the gradient among all elements that have the value. A trial's may differ by rounding.
+    dims = args[0] if args else kwargs.get("dim", ())
+    is_best = torch.isclose(own.detach(), best, rtol=8 * torch.finfo(own.dtype).eps, atol=0)
+    ties = (tensor == find(tensor, dims, keepdim=True)).sum(dims).view(own.shape) * is_best
+    sums, counts = total(torch.stack([own.double().where(is_best, 0) * ties, ties.double()]))
+    return (sums / counts.detach()).to(own.dtype)
 
 
 def _mean(total: Total, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +93,7 @@ def _variance(total: Total, func: Any, tensor: Any, *args: Any, **kwargs: Any) -
     sums = tensor.double().sum(dim, keepdim=True)
     mean, count = _ratio(total, sums, tensor.numel() // max(1, sums.numel()))
     squares = total((tensor - mean).square().sum(dim, keepdim=given.get("keepdim", False)))
-    variance = squares / (count - float(correction))
+    variance = squares / (count - (1 if correction is None else float(correction)))
     return (variance.sqrt() if func.__name__ == "std" else variance).to(tensor.dtype)
 
 
@@ -182,12 +196,23 @@ class _Normalise(torch.autograd.Function):  # type: ignore[misc]
 _OF_TENSORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("sum", "nansum", "count_nonzero"), _sum),
     **dict.fromkeys(("any", "all"), _any),
-    **dict.fromkeys(("max", "min"), _extreme),
+    **dict.fromkeys(("max", "min", "amax", "amin"), _extreme),
     **dict.fromkeys(("var", "std"), _variance),
     "mean": _mean,
 }
 _LOSSES = [name for name in dir(F) if name.endswith("_loss") or name.startswith(("binary_cross", "kl_div"))]
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+# A call that combines its rows with one of these runs whole, even if only a branch depends on the result.
+_OTHERS = (
+    *("norm", "vector_norm", "dist", "prod", "logsumexp", "nanmean", "var_mean", "std_mean", "aminmax"),
+    *("median", "nanmedian", "quantile", "nanquantile", "kthvalue", "mode", "argmax", "argmin", "histc"),
+)
+FUNCTIONS: dict[Any, Any] = {
+    **{
+        getattr(it, name): None
+        for name in _OTHERS
+        for it in (torch, torch.Tensor, torch.linalg)
+        if hasattr(it, name)
+    },
     **{getattr(owner, name): how for name, how in _OF_TENSORS.items() for owner in (torch, torch.Tensor)},
     **{getattr(F, name): _loss for name in _LOSSES},
     F.cross_entropy: _class_loss,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from .. import state
 from ..group import OutOfStepError, to_bytes
 from . import backward, compiling, drift, lazy, plans, recomputation, trees
+from .checking import describe
 from .holders import SavedContents
 from .interception import Generators, Interceptor, names_of
 from .lazy import LazyTensor
@@ -19,6 +21,7 @@ from .plans import ROW_COUNT, Plan
 from .rows import Layout, Shares, enter, leave
 
 _SMALL_OUTPUT = 256  # elements; on the CPU, an output of this size without rows is compared at every call
+_UNEVEN = "combines its rows only for some of them"
 
 
 class OffPlan(Exception):
@@ -29,6 +32,8 @@ class _Report(NamedTuple):
     """Holds what a rank tells the others after its part of a call, in one exchange."""
 
     rows: int
+    transfers: int
+    out_of_memory: Exception | None  # all ranks raise it, since the whole batch would not fit either
     inputs: drift.Digest
     surprises: list[str]  # each completes "it sometimes …"
     forms: list[Any]  # what must be equal on all ranks about each output
@@ -42,6 +47,7 @@ class SplitCall:
         self._inputs = [self._own_input(index) for index in range(len(call.leaves))]
         self._outputs: list[tuple[Any, Any]] = []  # each with its layout
         self._surprises: list[str] = []
+        self._error: Exception | None = None
 
     def run(self, *, is_checked: bool, compares: bool) -> Any:
         """Returns the output, and sets the model's state as a call on all rows would.
@@ -52,15 +58,14 @@ class SplitCall:
         inputs = drift.digest(call.leaves[: call.argument_count]) if compares else []
         saved, generators = SavedContents(changed), Generators()
         saved.copy_elements(each for each in changed if isinstance(each, torch.Tensor))
-        result = self._run_own_rows(is_checked)
-        self._read_outputs(result)
+        result = self._try_own_rows(is_checked)
         lazies = self._choose_lazy()
         report = self._report(inputs, lazies, compares)
-        reports = self._shares.group.exchange(f"calls `{call.model.name}`", report)
+        reports = self._exchange(report)
         if problem := self._problem(reports):
             saved.restore()
             generators.swap()
-            raise OffPlan(problem)
+            raise next((each.out_of_memory for each in reports if each.out_of_memory), OffPlan(problem))
         if torch.is_grad_enabled() and (averager := call.model.averager()):
             backward.average_after([leaf for leaf, _ in self._outputs], averager)
         output, new_state = trees.with_leaves(result, self._whole_outputs(reports, lazies))
@@ -78,11 +83,39 @@ class SplitCall:
             return enter(leaf.whole() if isinstance(leaf, LazyTensor) else leaf, shares.group)
         return leaf
 
+    def _try_own_rows(self, is_checked: bool) -> Any:
+        """Returns the result, or notes an error for the other ranks, since the loop may catch it."""
+        try:
+            result = self._run_own_rows(is_checked)
+            self._read_outputs(result)
+            return result
+        except Exception as error:
+            self._error, self._outputs = error.with_traceback(None), []
+            is_alone = isinstance(error, OutOfStepError)
+            self._surprises.append(
+                _UNEVEN if is_alone else f"fails on a part of the batch ({describe(error)})"
+            )
+            return None
+
+    def _exchange(self, report: _Report) -> list[_Report]:
+        exchange = functools.partial(self._shares.group.exchange, f"calls `{self._call.model.name}`", report)
+        try:
+            return exchange()
+        except OutOfStepError:
+            if not self._plan.treatment.row_reductions:
+                raise
+            return exchange()  # another rank was in a reduction, and has left the call with the same error
+
+    def _total(self, own: Any, is_maximum: bool = False) -> Any:
+        if self._plan.reads_values and not own.is_cpu:  # a GPU would wait for ever for a rank that skips this
+            self._shares.group.exchange(f"adds up {own.numel()} numbers", None)
+        return self._shares.total(own, is_maximum)
+
     def _run_own_rows(self, is_checked: bool) -> Any:
         call, treatment, compiled = self._call, self._plan.treatment, compiling.frames_compiled()
         inputs = call.with_leaves(self._inputs)
         with self._own_generators() as shared, state.local_work(can_exchange=True):
-            interceptor = Interceptor(treatment, self._shares.total, shared)
+            interceptor = Interceptor(treatment, self._total, shared)
             stance = compiling.eagerly() if treatment.by_place else contextlib.nullcontext()
             with stance, recomputation.of(interceptor), interceptor:
                 result = call.run(*inputs)
@@ -155,12 +188,20 @@ class SplitCall:
                     parts[index] = to_bytes(leaf)
                 elif not layout and (compares or (leaf.is_cpu and leaf.numel() <= _SMALL_OUTPUT)):
                     without_rows.append(leaf)
-        return _Report(shares.rows, inputs, self._surprises, forms, drift.digest(without_rows), parts)
+        error = self._error if isinstance(self._error, torch.cuda.OutOfMemoryError) else None
+        digest = drift.digest(without_rows)
+        return _Report(
+            shares.rows, shares.group.transfers, error, inputs, self._surprises, forms, digest, parts
+        )
 
     def _problem(self, reports: Sequence[_Report]) -> str:
         """Returns what makes the ranks' results unusable, if anything does."""
         if len({each.rows for each in reports}) > 1 or not drift.are_equal([each.inputs for each in reports]):
             raise OutOfStepError(f"they give `{self._call.model.name}` different batches")
+        if len({each.transfers for each in reports}) > 1:
+            raise OutOfStepError(
+                f"only some of them have failed in `{self._call.model.name}`"
+            ) from self._error
         if surprises := [surprise for each in reports for surprise in each.surprises]:
             return f"it sometimes {surprises[0]}, which a check on a few rows could not repeat"
         if any(each.forms != reports[0].forms for each in reports):

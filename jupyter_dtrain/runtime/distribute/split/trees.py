@@ -17,15 +17,7 @@ _SCALARS = (bool, int, float, str)
 def flatten(value: Any) -> tuple[list[Any], Hashable]:
     """Returns the leaves, and an outline that is equal for values of the same structure."""
     leaves: list[Any] = []
-
-    def outline(value: Any, depth: int) -> Any:
-        parts = _parts(value, depth)
-        if parts is None:
-            leaves.append(value)
-            return value.ndim if isinstance(value, torch.Tensor) else type(value)
-        return type(value), tuple([(key, outline(part, depth + 1)) for key, part in parts.items()])
-
-    return leaves, outline(value, 0)
+    return leaves, _outline(value, leaves, 0)
 
 
 def with_leaves(value: Any, leaves: Iterable[Any]) -> Any:
@@ -47,6 +39,15 @@ def is_sequence_of_scalars(value: Any) -> bool:
     shortest = 1 if type(value) is list else 6  # a shorter tuple is more likely a shape
     is_long = type(value) in (list, tuple) and len(value) >= shortest
     return is_long and all(type(each) in _SCALARS for each in value)
+
+
+def _outline(value: Any, leaves: list[Any], depth: int) -> Any:
+    # As a closure, this would be a reference cycle, which would keep every step's tensors for a while.
+    parts = _parts(value, depth)
+    if parts is None:
+        leaves.append(value)
+        return value.ndim if isinstance(value, torch.Tensor) else type(value)
+    return type(value), tuple([(key, _outline(part, leaves, depth + 1)) for key, part in parts.items()])
 
 
 def _replace(value: Any, leaves: Iterator[Any], depth: int) -> Any:

@@ -8,6 +8,10 @@ from tests.support.forked_ranks import RankError, named
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("split")]
 
 SPLIT = """
+    two_models_with_buckets_that_some_ranks_start_early derivatives_by_experts_that_some_ranks_skip
+    backward_pass_that_fails_and_is_repeated argument_that_is_used_only_later branch_on_the_largest_value
+    flattened_output_that_starts_at_zero counters_that_are_hard_to_find gradients_of_a_hidden_layer
+    models_of_several_folds
     fewer_rows_than_ranks batch_norm_on_images statistics_by_hand own_loss_with_ignored_labels
     own_masked_mean_and_a_penalty loss_kept_in_an_attribute features_from_a_hook recurrent_with_time_first
     hidden_state_in_an_attribute packed_sequences square_mask_as_large_as_the_batch gradient_penalty
@@ -24,6 +28,16 @@ WHOLE = {
     "mixing_by_familiar_functions": "depends on the other rows",
     "mixing_at_random": "depends on the other rows",
     "mixing_whose_weight_leaves_zero": "depends on the other rows",
+    "mixing_before_a_layer_at_zero": "depends on the other rows",
+    "mixing_behind_a_buffer_at_zero": "depends on the other rows",
+    "mixing_that_starts_below_rounding": "depends on the other rows",
+    "batch_norm_in_chunks": "depending on their number",
+    "branch_on_a_norm": "it combines its rows with `norm`",
+    "embedding_with_a_largest_norm": "it keeps a record",
+    "counts_in_an_array": "it keeps a record",
+    "reductions_that_some_ranks_skip": "combines its rows only for some of them",
+    "reduction_that_a_rank_skips_later": "rows",  # the words depend on whether a check picks the odd row
+    "error_for_one_row_that_the_loop_catches": "IndexError",
     "positions_by_row": "depends on the other rows",
     "divided_by_the_number_of_rows": "or on their number",
     "batch_size_as_a_literal": "it fails on a part of the batch (RuntimeError: shape '[8, 4]' is invalid",
@@ -96,6 +110,8 @@ def test_each_row_gets_its_own_dropout_and_the_ranks_still_draw_alike(ranks):
         ("one_row_at_a_time", "all 2 ranks would do the same work. `model` runs whole.*a single row"),
         ("other_batches_on_each_rank", "no longer run the same steps: they give `model` different batches"),
         ("other_labels_on_each_rank", "no longer run the same steps: they differ on the loss"),
+        ("backward_pass_that_fails_on_one_rank", "rank 0 fails in a backward pass .ZeroDivisionError"),
+        ("backward_pass_in_a_thread", "must start in the cell's own thread"),
         ("more_steps_on_one_rank", "rank 0 has finished while rank 1 calls `model`"),
     ],
 )
