@@ -28,6 +28,7 @@ _LIBRARY_NAME = re.compile(rf"({'|'.join(_LIBRARY_NAMES)})\b")
 _VARIABLE = re.compile(
     r"((LOCAL|GLOBAL|GROUP|ROLE|NODE)_)?(RANK|WORLD_SIZE)|NNODES|DTRAIN_((LOCAL_)?RANK|WORLD_SIZE|NODE|ROLE)"
     r"|SLURM_(PROCID|LOCALID|NODEID|NTASKS)|(OMPI_COMM_WORLD|PMIX?)_(LOCAL_)?(RANK|SIZE)|CLUSTER_SPEC"
+    r"|DTRAIN_NODES|MASTER_(ADDR|PORT)|JOB_COMPLETION_INDEX|SM_(CURRENT_HOST|HOSTS)"
 )
 _USES_TRAINER = re.compile(r"uses (\w*transformers|trl|\w*lightning)\..*(Trainer|Arguments|Config|CLI)")
 _LAUNCHER = re.compile(r"torchrun|accelerate launch|deepspeed --|\S*python\S* -m torch\.distributed")

@@ -52,6 +52,7 @@ def test_code_with_no_sign_of_ranks_is_distributed(code):
         ("dtrain.is_primary()", "uses dtrain.is_primary"),
         ("import own", "reads LOCAL_RANK"),
         ("[os.environ[name] for name in ('SEED', 'NODE_RANK')]", "reads NODE_RANK"),
+        ("os.environ['MASTER_ADDR']", "reads MASTER_ADDR"),
         ("os.system('echo $DTRAIN_RANK')", "reads DTRAIN_RANK"),
         ("from transformers import *\nSeq2SeqTrainer()", "transformers.Seq2SeqTrainer"),
         ("import trl\ntrl.SFTTrainer()", "trl.SFTTrainer"),

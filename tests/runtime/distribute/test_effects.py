@@ -123,7 +123,7 @@ def test_output_and_files_are_those_of_one_process(project, tmp_path_factory):
             assert database.execute("SELECT * FROM runs").fetchall() == [(0,), (1,), (2,)]
 
 
-def test_a_retry_resumes_on_every_rank_and_a_crash_shows_its_last_words():
+def test_a_retry_resumes_on_every_rank_and_a_crash_shows_its_last_lines():
     code = """
         last = dtrain.checkpoint_dir() / "last.pt"
         if not last.exists():
@@ -146,7 +146,7 @@ def test_a_retry_resumes_on_every_rank_and_a_crash_shows_its_last_words():
     assert job.artifacts() == ["checkpoints/last.pt"]
 
 
-def test_ranks_are_ordinary_once_the_code_takes_over():
+def test_every_rank_has_effects_once_the_code_asks_for_its_rank():
     code = """
         folder = os.path.abspath("out")
         lag(0)
@@ -157,7 +157,9 @@ def test_ranks_are_ordinary_once_the_code_takes_over():
         dtrain.log(1, loss=rank)
         open(f"{folder}/{rank}.txt", "w").close()
     """
-    job = submit(START + code, nodes=2, procs=2).wait()
+    job = submit(
+        START.replace("import torch", "def never_called(): import torch") + code, nodes=2, procs=2
+    ).wait()
     assert [job.logs(rank) for rank in range(4)] == ["before\n0\n", "1\n", "2\n", "3\n"]
     assert sorted(point["rank"] for point in job.metrics()) == [0, 1, 2, 3]
     assert job.artifacts() == [f"out/{rank}.txt" for rank in range(4)]

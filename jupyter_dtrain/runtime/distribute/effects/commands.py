@@ -17,9 +17,9 @@ def start() -> None:
     for name in ("call", "run"):  # the other functions of `subprocess` call these
         wrap(subprocess, name, _run)
     when_imported("IPython.core.interactiveshell", _wrap_ipython)
-    when_imported("urllib.request", lambda request: wrap(request, "urlretrieve", _filling(1, "filename")))
-    when_imported("tarfile", lambda tarfile: wrap(tarfile.TarFile, "extractall", _filling(1, "path", ".")))
-    when_imported("zipfile", lambda zipfile: wrap(zipfile.ZipFile, "extractall", _filling(1, "path", ".")))
+    when_imported("urllib.request", lambda request: wrap(request, "urlretrieve", _writing_at(1, "filename")))
+    when_imported("tarfile", lambda tarfile: wrap(tarfile.TarFile, "extractall", _writing_at(1, "path", ".")))
+    when_imported("zipfile", lambda zipfile: wrap(zipfile.ZipFile, "extractall", _writing_at(1, "path", ".")))
     when_imported("torchvision.datasets.utils", _wrap_torchvision)
 
 
@@ -29,8 +29,8 @@ def _wrap_ipython(shell: Any) -> None:
 
 
 def _wrap_torchvision(utils: Any) -> None:
-    wrap(utils, "download_url", _filling(1, "root"))
-    wrap(utils, "extract_archive", _filling(0, "from_path"))
+    wrap(utils, "download_url", _writing_at(1, "root"))
+    wrap(utils, "extract_archive", _writing_at(0, "from_path"))
 
 
 def _run(call: Call) -> Any:
@@ -41,7 +41,7 @@ def _run(call: Call) -> Any:
     return turns.once_on_machine(key, "runs a command", call)
 
 
-def _filling(index: int, name: str, default: str | None = None) -> Any:
+def _writing_at(index: int, name: str, default: str | None = None) -> Any:
     """Returns a handler for a function that writes at or beside the path in one of its arguments."""
 
     def handler(call: Call) -> Any:

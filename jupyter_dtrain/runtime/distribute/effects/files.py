@@ -90,12 +90,12 @@ def scratch_path(name: str) -> str:
 
 
 @contextlib.contextmanager
-def stand_in(turn: Turn, place: str, *, is_read: bool = False, is_kept: bool = False) -> Iterator[str]:
+def private_path(turn: Turn, place: str, *, is_read: bool = False, is_kept: bool = False) -> Iterator[str]:
     """Yields the path that the other ranks open in place of a shared file, and removes it afterwards.
 
     If the file `is_read`, that is a copy. If its content only `is_kept`, that is an empty file of its size.
     """
-    path = scratch_path("stand-in")
+    path = scratch_path("private")
     try:
         if not turn.is_mine and os.path.isfile(place):
             with state.local_work():
@@ -113,10 +113,10 @@ def stand_in(turn: Turn, place: str, *, is_read: bool = False, is_kept: bool = F
 
 
 def before_read(call: Call, index: int, name: str) -> Call:
-    if not (turns.has_unsettled() and callers.may_wait()):
+    if not (turns.has_open_writes() and callers.may_wait()):
         return _redirected(call, index, name)[0]
     call, place = located(call, index, name)
-    turns.settle(place)
+    turns.wait_for_writer(place)
     return call
 
 
@@ -136,7 +136,7 @@ def _open(call: Call) -> Any:
         if "x" not in mode:
             separate(place, keeps_content="w" not in mode)
         return call()
-    with stand_in(turn, place, is_read="+" in mode and "w" not in mode, is_kept="a" in mode) as path:
+    with private_path(turn, place, is_read="+" in mode and "w" not in mode, is_kept="a" in mode) as path:
         instead = call.replacing(7, "opener", lambda _, flags: _open_descriptor(path, flags, 0o600))
         file = turn.take(call, instead)
     turns.note_open(place, file)
@@ -153,7 +153,7 @@ def _open_by_flags(call: Call) -> Any:
         if not flags & os.O_EXCL:
             separate(place, keeps_content=is_kept or not flags & os.O_CREAT)
         return call()
-    with stand_in(turn, place, is_read=is_kept and bool(flags & os.O_RDWR), is_kept=is_kept) as path:
+    with private_path(turn, place, is_read=is_kept and bool(flags & os.O_RDWR), is_kept=is_kept) as path:
         descriptor = turn.take(call, lambda: _open_descriptor(path, flags & ~os.O_EXCL | os.O_CREAT, 0o600))
     turns.note_open(place, descriptor)
     return descriptor

@@ -1,4 +1,4 @@
-"""Turns the handling of effects on, and makes a rank ordinary again if its code takes over."""
+"""Turns the handling of effects on, and off again if the code turns out to know about ranks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def start() -> None:
     for module in (callers, files, native_files, commands, trackers):
         module.start()
     log = os.dup(1)  # the code may redirect its output
-    state.on_stop(lambda: _become_ordinary(log))
+    state.on_stop(lambda: _stop_hiding_effects(log))
 
 
 def finish() -> None:
@@ -31,7 +31,7 @@ def finish() -> None:
 
 
 @state.local_work()
-def _become_ordinary(log: int) -> None:
+def _stop_hiding_effects(log: int) -> None:
     node, own = places.node_folder, places.own_folder
     if _has_finished:
         return

@@ -106,7 +106,7 @@ def _open_hdf5(call: Call) -> Any:
         if is_kept or mode == "w":
             files.separate(place, keeps_content=is_kept)
         return call()
-    with files.stand_in(turn, place, is_read=is_kept) as path:
+    with files.private_path(turn, place, is_read=is_kept) as path:
         turn.take(call, call.replacing(1, "name", path))
     turns.note_open(place, call.args[0])
     return None

@@ -18,10 +18,12 @@ if TYPE_CHECKING:
     from ..group import Group
 
 # The shared files that were opened for writing, and that the writing rank may not have closed yet.
-_unsettled: dict[str, Callable[[], Any]] = {}
+_open_writes: dict[str, Callable[[], Any]] = {}
 
 
 class Turn:
+    """Lets one rank, the `maker`, make a call for the others of its group."""
+
     def __init__(self, group: Group, key: object, purpose: str = "writes a file") -> None:
         """Waits for all ranks of the group. Of those that have the same `key`, the first makes the call."""
         self._group, self._purpose = group, purpose
@@ -75,23 +77,23 @@ def once_on_machine(
 
 def note_open(place: str, file: object) -> None:
     """Notes that a shared file was opened for writing. `file` is its Python object, or a descriptor."""
-    _unsettled[place] = (lambda: None) if isinstance(file, int) else weakref.ref(file)
+    _open_writes[place] = (lambda: None) if isinstance(file, int) else weakref.ref(file)
 
 
-def has_unsettled() -> bool:
-    return bool(_unsettled)
+def has_open_writes() -> bool:
+    return bool(_open_writes)
 
 
-def settle(place: str) -> None:
+def wait_for_writer(place: str) -> None:
     """Waits, before a read of a shared file, until the rank that writes it has got to this line too."""
-    if place in _unsettled and callers.is_asked_for(by_any_library=True) and not callers.is_interrupt():
+    if place in _open_writes and callers.is_asked_for(by_any_library=True) and not callers.is_interrupt():
         group = places.sharers_of(place)
-        written = [name for name in _unsettled if places.sharers_of(name) is group]
-        still_open = [index for index, name in enumerate(written) if _is_open(_unsettled[name]())]
+        written = [name for name in _open_writes if places.sharers_of(name) is group]
+        still_open = [index for index, name in enumerate(written) if _is_open(_open_writes[name]())]
         # The garbage collector may have closed a file on only some of the ranks.
         kept = set().union(*group.exchange("reads a file", still_open))
         for index in set(range(len(written))) - kept:
-            del _unsettled[written[index]]
+            del _open_writes[written[index]]
 
 
 def _is_open(file: Any) -> bool:
