@@ -33,7 +33,7 @@ from .kernel.settings import GENERATORS, KernelSettings, Setting
 from .libraries.calls import LibraryCall, has_library, library_calls
 from .libraries.earlier_cells import set_up_in_kernel
 from .programs import Options, Program
-from .rank_signs import leaves_ranks_to_trainer, rank_signs
+from .rank_signs import ignores_ranks, rank_signs, starts_alike
 from .receipt import Receipt
 from .sweeps.grid import Grid
 from .tokens import list_originals
@@ -151,7 +151,8 @@ def capture(program: Program, options: Options, namespace: dict[str, Any]) -> Ca
             "outputs_in_argv": output_paths.given_in(process["argv"]),
             "cwd": in_bundle(files.cwd),
             "path": list(map(in_bundle, path)),
-            "leaves_ranks_to_trainer": leaves_ranks_to_trainer(signs),
+            "starts_alike": starts_alike(signs, collector.words_in_code),
+            "ignores_ranks": ignores_ranks(signs, collector.words_in_code),
             "commands_train": has_library(collector.packages_of_commands),
             "preload": _preloads(entry),
             "modules": list(collector.loaded),

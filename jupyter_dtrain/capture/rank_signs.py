@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from .code.env_reads import Reads
 from .collector import Collector
@@ -31,12 +31,23 @@ _VARIABLE = re.compile(
     r"|DTRAIN_NODES|MASTER_(ADDR|PORT)|JOB_COMPLETION_INDEX|SM_(CURRENT_HOST|HOSTS)"
 )
 _USES_TRAINER = re.compile(r"uses (\w*transformers|trl|\w*lightning)\..*(Trainer|Arguments|Config|CLI)")
+_USES_LIBRARY = re.compile(rf"{_USES_TRAINER.pattern}|uses (accelerate\..*Accelerator|\w*lightning.*Fabric)")
+# The attributes by which those libraries tell a rank which one it is.
+_RANK_NUMBER = re.compile(r"(global|local|node)_rank|(local_)?process_index|split_between_processes")
 _LAUNCHER = re.compile(r"torchrun|accelerate launch|deepspeed --|\S*python\S* -m torch\.distributed")
 
 
-def leaves_ranks_to_trainer(signs: Sequence[str]) -> bool:
-    """Returns whether the only `rank_signs` are those of Hugging Face's or Lightning's `Trainer`."""
-    return bool(signs) and all(map(_USES_TRAINER.fullmatch, signs))
+def starts_alike(signs: Sequence[str], words: Set[str]) -> bool:
+    """Returns whether the code leaves its ranks to a library that trains, and so needs one random state."""
+    # A loop that only generates, or that reads its rank, may rely on states that differ.
+    has_plain_loop = "backward" in words and not any(map(_RANK_NUMBER.fullmatch, words))
+    return bool(signs) and all(map((_USES_LIBRARY if has_plain_loop else _USES_TRAINER).fullmatch, signs))
+
+
+def ignores_ranks(signs: Sequence[str], words: Set[str]) -> bool:
+    """Returns whether the code `starts_alike`, and never asks its library which rank it is."""
+    asks = "is_global_zero" in words or any(map(_RANK_NUMBER.fullmatch, words))
+    return starts_alike(signs, words) and not asks
 
 
 def rank_signs(collector: Collector) -> Iterator[str]:

@@ -214,7 +214,7 @@ def make_plan(
             *captured.warnings,
             *requirements.warnings,
             *plan_notes.warnings,
-            *_retry_warnings(launch, captured),
+            *_retry_warnings(config, launch, captured),
             *captured.check(launch.world_size, framework, gpus, distributed, _library_shape(config, launch)),
         ),
         why_not_distributed=why_not_distributed,
@@ -222,13 +222,19 @@ def make_plan(
     )
 
 
-def _retry_warnings(launch: Launch, captured: capture.Captured) -> list[str]:
-    resuming = captured.effects.resuming
+def _retry_warnings(config: JobConfig, launch: Launch, captured: capture.Captured) -> list[str]:
+    resuming, place = captured.effects.resuming, ""
+    if launch.framework == "none" and launch.world_size > 1:
+        place = "where each rank trains by itself"
+    elif launch.framework in ENGINES:
+        place = "inside a Ray or Dask task"
+    elif any(it.accelerator and it.accelerator.count and not it.accelerator.gpus for it in config.pools):
+        place = "on TPUs"
     cause = resuming.why_not
-    if resuming.is_by_library and launch.framework == "none" and launch.world_size > 1:
+    if resuming.is_by_library and place:
         cause = (
-            "a library's checkpoints are not resumed where each rank trains by itself. "
-            "Save into dtrain.checkpoint_dir(), and load from there, or use a sweep."
+            f"a library's checkpoints are not resumed {place}. "
+            "Save into dtrain.checkpoint_dir(), and load from there."
         )
     return [f"A retry would start over: {cause}"] if launch.retries and cause else []
 

@@ -93,11 +93,17 @@ def test_arguments_are_followed_through_values_and_functions(notebook):
         assert not refusal(notebook, code), code
 
 
-def test_only_code_that_leaves_its_ranks_to_a_trainer_starts_them_alike(notebook):
-    def starts_alike(code):
-        return notebook.pack(IMPORTS + code).manifest["leaves_ranks_to_trainer"]
-
-    assert starts_alike("L.Trainer()") and starts_alike(
-        "transformers.Trainer(0, transformers.TrainingArguments())"
-    )
-    assert not any(map(starts_alike, ["0", "Accelerator()", "import os\nL.Trainer(), os.environ['RANK']"]))
+def test_only_code_that_leaves_its_ranks_to_a_library_starts_them_alike(notebook):
+    for code, expected in {
+        "L.Trainer()": (True, True),
+        "transformers.Trainer(0, transformers.TrainingArguments())": (True, True),
+        "Accelerator().backward(0)": (True, True),
+        "f = L.Fabric()\nf.backward(0), f.is_global_zero": (True, False),
+        "L.Trainer().global_rank": (True, False),
+        "a = Accelerator()\na.backward(a.process_index)": (False, False),
+        "Accelerator()": (False, False),
+        "import os\nL.Trainer(), os.environ['RANK']": (False, False),
+        "0": (False, False),
+    }.items():
+        manifest = notebook.pack(IMPORTS + code).manifest
+        assert (manifest["starts_alike"], manifest["ignores_ranks"]) == expected, code

@@ -37,7 +37,10 @@ def predict_resuming(
     calls = [(node, scope) for node, scope in aliases.nodes if isinstance(node, ast.Call)]
     names = {called_name(call) for call, _ in calls}
     causes = []  # one for each library, and "" if it resumes
-    if any(map(_TRAINER.fullmatch, references)) and "train" in collector.words_in_code:
+    has_trainer = any(map(_TRAINER.fullmatch, references))
+    if has_trainer and "hyperparameter_search" in names:
+        return Resuming("the trials of `hyperparameter_search` are not resumed. Use a sweep.")
+    if has_trainer and "train" in collector.words_in_code:
         causes.append(_of_trainer(aliases, instances))
     if any(map(_LIGHTNING.fullmatch, references)):
         saves_in_hook = any(called_name(call) == "save_checkpoint" and scope.owner for call, scope in calls)

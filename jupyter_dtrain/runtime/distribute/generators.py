@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ..changes.library_settings import generator_states
-from ..protocol.launch import JOB_VARIABLE
+from ..protocol.launch import JOB_VARIABLE, RETRIES_VARIABLE
 from ..system.import_hooks import when_imported
 
 _SMALLEST_RANDOM_SEED = 2**32  # a smaller seed of torch's was chosen by the code
@@ -16,8 +16,9 @@ _seeded: dict[str, Any] = {}  # by library: its generator's state, right after i
 
 
 def seed_alike() -> None:
-    # The port tells apart the runs of an export, which all have one id.
-    source = random.Random(f"{os.environ[JOB_VARIABLE]} {os.environ['MASTER_PORT']}")
+    # The port tells apart the runs of an export, which all have one id. A retry must repeat a random split.
+    port = os.environ["MASTER_PORT"] if os.environ.get(RETRIES_VARIABLE, "0") == "0" else ""
+    source = random.Random(f"{os.environ[JOB_VARIABLE]} {port}")
     for_python, for_numpy, for_torch = (source.getrandbits(bits) for bits in (64, 32, 63))
     _seed(random, for_python)
     when_imported("numpy.random", lambda library: _seed(library, for_numpy))

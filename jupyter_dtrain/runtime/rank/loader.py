@@ -38,7 +38,8 @@ class Loader:
         self._bundle, self._root, self._rank = bundle, root, rank
         self._manifest = read_manifest(bundle)
         self._program = self._manifest["program"]
-        self.leaves_ranks_to_trainer: bool = self._manifest["leaves_ranks_to_trainer"]
+        self.starts_alike: bool = self._manifest["starts_alike"]
+        self.ignores_ranks: bool = self._manifest["ignores_ranks"]
         self._sweep_values = SweepValues(bundle)
         self._entry = sys.modules["__main__"]  # kept alive, since `prepare` replaces it
         self._unbound: dict[str, Any] = {}

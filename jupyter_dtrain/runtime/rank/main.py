@@ -35,12 +35,12 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
         loader = Loader(bundle, root, rank)
         loader.prepare()
         framework_init.initialise(bundle)
-        libraries.start()
+        libraries.start(ignores_ranks=loader.ignores_ranks)
         if is_distributed := DISTRIBUTED_VARIABLE in os.environ:
             from ..distribute import main as distribute
 
             distribute.start()
-        starts_alike = not is_distributed and _seed_alike_for_trainer(loader)
+        starts_alike = not is_distributed and loader.starts_alike and _start_alike()
         loader.load(with_entropy=rank == 0 or is_distributed or starts_alike)
         safe_points.start(Path(os.environ[OUTPUT_VARIABLE], CHECKPOINTS), is_rank=True)
         saver = ResultSaver(functools.partial(_save, loader, results, secrets), SaverFiles.beside(crash_dump))
@@ -74,19 +74,10 @@ def run(bundle: Path, root: Path, results: Path, crash_dump: Path) -> int:
     return 0
 
 
-def _seed_alike_for_trainer(loader: Loader) -> bool:
-    """Gives a trainer's ranks one random state, and returns whether it did.
+def _start_alike() -> bool:
+    from ..libraries.worlds import random_state
 
-    An unseeded split would otherwise make each rank train on the others' test rows.
-    """
-    if not loader.leaves_ranks_to_trainer:
-        return False
-    from ..distribute import generators
-    from ..libraries.worlds.shape import is_one_of_several_ranks
-
-    if has_peers := is_one_of_several_ranks():
-        generators.seed_alike()
-    return has_peers
+    return random_state.start_alike()
 
 
 def _save(loader: Loader, folder: Path, secrets: dict[str, str], is_cut_short: bool) -> None:

@@ -25,6 +25,7 @@ CASES = {
     TRAINER.format("save_strategy=sys.argv[1]"): "",
     TRAINER.format("save_only_model=True"): "Remove save_only_model",
     TRAINER.format("save_strategy='no'") + TRAINER.format(""): "",
+    TRAINER.format("").replace("train()", "hyperparameter_search(), 'train'"): "Use a sweep",
     LIGHTNING.format(""): "",
     LIGHTNING.format("enable_checkpointing=False"): "Remove enable_checkpointing",
     LIGHTNING.format("callbacks=ModelCheckpoint(save_weights_only=True)"): "Remove save_weights_only",
@@ -41,9 +42,10 @@ def test_the_submit_says_why_a_retry_would_start_over(project, code, advice):
     assert advice in plan
 
 
-def test_ranks_that_each_train_by_themselves_would_start_over(project):
-    plan = submit(TRAINER.format(""), retries=1, procs=2, framework="none", dry_run=True)
-    assert "each rank trains by itself" in " ".join(plan.split())
+@pytest.mark.parametrize(("framework", "place"), [("none", "where each rank"), ("dask", "inside a Ray")])
+def test_a_library_that_is_not_the_whole_jobs_would_start_over(project, framework, place):
+    plan = submit(TRAINER.format(""), retries=1, procs=2, framework=framework, dry_run=True)
+    assert f"not resumed {place}" in " ".join(plan.split())
 
 
 def test_a_job_without_retries_says_nothing(project):

@@ -33,7 +33,7 @@ def values(points):
 
 def test_trainer_lightning_and_writers():
     found, expected = run("""
-        sys.modules["tensorflow"] = None  # TensorBoard would import it, which is slow
+        sys.modules.update(tensorflow=None, peft=None, datasets=None)  # the libraries would import them
         import lightning as L, torch
         from torch.utils.tensorboard import SummaryWriter
         from transformers import Trainer, TrainingArguments

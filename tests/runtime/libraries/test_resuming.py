@@ -61,8 +61,9 @@ def attempts(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def adapted():
+def adapted(monkeypatch):
     """Adapts the libraries in this process, until the test ends."""
+    monkeypatch.setattr("gc.collect", lambda *_: 0)  # each training collects, which takes most of its time
     from jupyter_dtrain.runtime.libraries.resuming import lightning, trainer
 
     library = importlib.import_module("transformers.trainer")
@@ -333,8 +334,10 @@ class TestLightning:
 def test_two_nodes_resume_from_the_save_before_the_one_that_a_kill_cut_short(project, store):
     job = submit(
         """
-        import torch, transformers
-        from pathlib import Path
+        sys.modules.update(peft=None, datasets=None)  # `Trainer` would import them, which is slow
+        import gc, torch, transformers
+
+        gc.collect = lambda: 0
 
         class Model(torch.nn.Module):
             def __init__(self):

@@ -1,7 +1,7 @@
 import pytest
 
 SET_UP = """
-import copy, os, random, torch, lightning
+import copy, os, random, torch, torch.utils.checkpoint, lightning
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
@@ -10,18 +10,40 @@ class Net(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.line, self.unused = torch.nn.Linear(2, 1), torch.nn.Linear(1, 1)
+        self.losses, self.prepare_data_per_node = [], False
+    def prepare_data(self):
+        random.random()
     def setup(self, stage):
         self.draws = self.all_gather(torch.tensor(random.random())).tolist()
-    def forward(self, x, labels):
+    def forward(self, x, labels, **ignored):  # `Trainer` then passes the number of labels
         return {"loss": (self.line(x)[:, 0] - labels).pow(2).mean()}
     def training_step(self, batch):
         return self(**batch)["loss"]
     def test_step(self, batch):
-        self.log("loss", self(**batch)["loss"], batch_size=len(batch["x"]))
+        self.losses.append(self(**batch)["loss"])
+        self.log("loss", self.losses[-1], batch_size=len(batch["x"]))
+    def on_test_epoch_end(self):
+        self.log("last", self.losses[-1])
     def predict_step(self, batch):
         return batch["labels"].tolist()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(rows)
+
+class Recomputing(Net):
+    def training_step(self, batch):
+        x = batch["x"].requires_grad_()
+        outputs = torch.utils.checkpoint.checkpoint(self.line, x, use_reentrant=True)
+        loss = (outputs[:, 0] - batch["labels"]).pow(2).mean()
+        self.log("loss", loss, batch_size=1)
+        return loss
+    def configure_optimizers(self):
+        sgd = super().configure_optimizers()
+        self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(sgd)
+        return {"optimizer": sgd, "lr_scheduler": self.plateau, "monitor": "loss"}
 
 def step(net, sgd, loader, backward):
     for batch in loader:
@@ -36,6 +58,10 @@ rows = [{"x": torch.randn(2), "labels": torch.tensor(float(n))} for n in range(8
 loader, whole = DataLoader(rows, batch_size=4), DataLoader(rows, batch_size=8)
 reference = Net()
 nets = [copy.deepcopy(reference) for _ in range(4)]
+nets.append(Recomputing())
+nets[4].line = copy.deepcopy(reference.line)
+del nets[4].unused
+first_loss = reference(**next(iter(whole)))["loss"].item()
 step(reference, reference.configure_optimizers(), whole, torch.Tensor.backward)
 Accelerator().prepare(nets[3])  # marks the model as prepared
 variables = dict(os.environ)
@@ -46,6 +72,9 @@ quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False
 fitter = lightning.Trainer(max_epochs=1, **quiet)
 fitter.fit(nets[0], loader)
 tested, predicted = fitter.test(dataloaders=loader, ckpt_path="best"), fitter.predict(nets[0], loader)
+
+streamer = lightning.Trainer(max_epochs=1, enable_checkpointing=False, **quiet)
+streamer.fit(nets[4], DataLoader(Stream(), batch_size=4))
 
 fabric = lightning.Fabric()
 wrapped, fabric_sgd = fabric.setup(nets[1], nets[1].configure_optimizers())
@@ -83,16 +112,22 @@ def test_each_library_forms_one_world_and_comes_back_for_one_process(notebook, f
     if "gpu" in flags and notebook.value("__import__('torch').cuda.device_count()") < 2:
         pytest.skip("needs a GPU for each of two ranks")
     notebook.run(SET_UP, JOB.replace("FLAGS", flags))
-    assert notebook.value("[is_trained(net.cpu(), reference) for net in nets]") == [True] * 4
+    assert notebook.value("[is_trained(net.cpu(), reference) for net in nets]") == [True] * 5
+    steps, monitored, first_loss, kind = notebook.value(
+        "streamer.global_step, nets[4].plateau.best, first_loss, type(streamer.train_dataloader).__name__"
+    )
+    assert (steps, monitored, kind) == (1, pytest.approx(first_loss), "DataLoader")
     loss = pytest.approx(notebook.value("reference(**next(iter(whole)))['loss'].item()"), rel=1e-5)
     assert notebook.value("tested[0]['loss'], evaluated, sum(predicted, [])") == (loss, loss, [*range(8)])
+    assert notebook.value("tested[0]['last']") == loss
     assert notebook.value("len(nets[0].draws), len(set(nets[0].draws))") == (2, 1)
     wrong, alone = notebook.value("errors")
     assert "`devices=3`" in wrong and "Write `devices=" in wrong and "--framework none" in alone
 
     notebook.run("nets[2].to(arguments.device); trainer.save_model('saved')")
     assert notebook.value("trainer.evaluate()['eval_loss']") == loss
-    assert notebook.value("fitter.test(nets[0], loader)[0]['loss']") == loss
+    assert notebook.value("fitter.test(dataloaders=loader, ckpt_path='best')[0]['loss']") == loss
+    assert notebook.value("os.path.exists(fitter.checkpoint_callback.best_model_path)")
     assert notebook.value("len(prepared_loader), len(fabric_loader), accelerator.num_processes") == (2, 2, 1)
     assert notebook.value("accelerator.unwrap_model(prepared) is nets[3]")
     notebook.run(

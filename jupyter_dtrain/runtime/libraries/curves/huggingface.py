@@ -6,7 +6,8 @@ import math
 import weakref
 from typing import Any
 
-from .reporting import listen, report
+from ..wrapping import listen
+from .reporting import mute_writers, report
 
 _NOT_METRICS = ("total_flos", "_runtime", "_preparation_time", "_compilation_time")  # the ends of names
 _POINTS = 100  # in the curve of a run that logs no loss
@@ -24,7 +25,7 @@ def adapt(module: Any) -> None:
 
 
 def mute_tensorboard(integrations: Any) -> None:
-    listen(integrations.TensorBoardCallback, "on_log", mutes_writers=True)
+    mute_writers(integrations.TensorBoardCallback, "on_log")
 
 
 def _on_log(handler: Any, args: Any, state: Any, control: Any, logs: Any, **_: Any) -> None:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...frameworks.process_groups import own_rank
-from .reporting import listen, report
+from ..wrapping import listen
+from .reporting import mute_writers, report
 
 _SECONDS_APART = 3  # between reports within an epoch, since reading a value waits for the device
 
@@ -31,8 +32,7 @@ def adapt(callbacks: Any) -> None:
     listen(callbacks.History, "on_epoch_end", after=_on_epoch_end)
     listen(callbacks.CallbackList, "on_epoch_begin", before=_on_epoch_begin)
     listen(callbacks.CallbackList, "on_train_batch_end", after=_on_batch_end)
-    for hook in ("on_train_batch_end", "on_epoch_end", "on_test_end"):
-        listen(callbacks.TensorBoard, hook, mutes_writers=True)
+    mute_writers(callbacks.TensorBoard, "on_train_batch_end", "on_epoch_end", "on_test_end")
 
 
 def _on_epoch_end(history: Any, epoch: int, logs: Any = None) -> None:

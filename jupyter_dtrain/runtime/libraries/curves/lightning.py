@@ -9,11 +9,13 @@ from __future__ import annotations
 import time
 import weakref
 from collections import defaultdict
+from importlib import import_module
 from typing import Any
 
 from ...frameworks.process_groups import own_rank
 from ...protocol.events import FROM_WRITER
-from .reporting import are_writers_muted, listen, report
+from ..wrapping import listen
+from .reporting import are_writers_muted, mute_writers, report
 
 # Reading a value waits for the GPU. So reports are a hundredth of the batches so far apart, or a second.
 _SHARE_APART, _SECONDS_APART = 0.01, 1
@@ -43,23 +45,27 @@ class _Progress:
 _progress: weakref.WeakKeyDictionary[Any, _Progress] = weakref.WeakKeyDictionary()  # by logger connector
 
 
-def adapt(module: Any) -> None:
+def adapt(library: Any) -> None:
+    module = library.trainer.connectors.logger_connector.logger_connector
     connector = getattr(module, "_LoggerConnector", None) or module.LoggerConnector  # the name before 2.0
-    listen(connector, "update_train_step_metrics", before=_on_train_batch, mutes_writers=True)
-    listen(connector, "update_train_epoch_metrics", before=_on_train_epoch, mutes_writers=True)
-    listen(connector, "update_eval_step_metrics", before=_on_evaluation_batch, mutes_writers=True)
+    for name, listener in (
+        ("update_train_step_metrics", _on_train_batch),
+        ("update_train_epoch_metrics", _on_train_epoch),
+        ("update_eval_step_metrics", _on_evaluation_batch),
+        ("log_eval_end_metrics", _on_evaluation_end),
+    ):
+        mute_writers(connector, name)
+        listen(connector, name, before=listener)
     listen(connector, "update_eval_epoch_metrics", after=_on_evaluated_loader)
-    listen(connector, "log_eval_end_metrics", before=_on_evaluation_end, mutes_writers=True)
 
 
-def adapt_fabric(module: Any) -> None:
-    listen(module.Fabric, "log_dict", after=_on_fabric_log, mutes_writers=True)
-
-
-def adapt_loggers(loggers: Any) -> None:
-    """Reports what code gives straight to a default logger, as `LearningRateMonitor` does."""
+def adapt_fabric(library: Any) -> None:
+    mute_writers(library.Fabric, "log_dict")
+    listen(library.Fabric, "log_dict", after=_on_fabric_log)
+    # A trainer's default loggers extend these. `LearningRateMonitor` gives its values straight to them.
+    loggers = import_module(f"{library.__name__}.loggers")
     listen(loggers.CSVLogger, "log_metrics", after=_on_csv_row)
-    listen(loggers.TensorBoardLogger, "log_hyperparams", mutes_writers=True)  # it writes `hp_metric=-1`
+    mute_writers(loggers.TensorBoardLogger, "log_hyperparams")  # it writes `hp_metric=-1`
 
 
 def _on_train_batch(connector: Any) -> None:

@@ -1,54 +1,32 @@
-"""Listens to a library's methods, and sends the numbers that they are given to the agent."""
+"""Sends the numbers that a library's methods are given to the agent."""
 
 from __future__ import annotations
 
-import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from ...frameworks.process_groups import own_rank
 from ...protocol import rank_channel
 from ...protocol.events import FROM_LIBRARY
+from ..wrapping import around
 
 _NAMES_A_REPORT, _LONGEST_NAME = 100, 200  # these keep a report below `rank_channel.LONGEST_REPORT`
 
 _thread = threading.local()
 
 
-def listen(
-    owner: Any,
-    method: str,
-    *,
-    before: Callable[..., object] | None = None,
-    after: Callable[..., object] | None = None,
-    mutes_writers: bool = False,
-) -> None:
-    """Calls `before` and `after` with the arguments of each call of a method, and ignores their errors.
+def mute_writers(owner: Any, *names: str) -> None:
+    """Drops what these methods write to TensorBoard, for values that are reported another way."""
 
-    `mutes_writers` drops what the method writes to TensorBoard, for values that are reported another way.
-    """
-    if (original := getattr(owner, method, None)) is None:
-        return
-
-    @functools.wraps(original)
-    def listening(*args: Any, **kwargs: Any) -> Any:
-        if before:
-            with suppress(Exception):
-                before(*args, **kwargs)
-        was_muted = getattr(_thread, "is_muted", False)
-        _thread.is_muted = was_muted or mutes_writers
+    @around(owner, *names)
+    def _(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        was_muted, _thread.is_muted = are_writers_muted(), True
         try:
-            result = original(*args, **kwargs)
+            return original(*args, **kwargs)
         finally:
             _thread.is_muted = was_muted
-        if after:
-            with suppress(Exception):
-                after(*args, **kwargs)
-        return result
-
-    setattr(owner, method, listening)
 
 
 def are_writers_muted() -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 import weakref
@@ -10,7 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from ...protocol.events import FROM_WRITER
-from .reporting import are_writers_muted, listen, report
+from ..wrapping import around, listen
+from .reporting import are_writers_muted, mute_writers, report
 
 _first_folders: dict[str, str] = {}  # by tag: the folder of the first writer that was given it
 _tensorflow_folders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by writer
@@ -19,27 +19,23 @@ _tensorflow_folders: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictio
 def adapt(module: Any) -> None:
     listen(module.SummaryWriter, "add_scalar", after=_on_scalar)
     listen(module.SummaryWriter, "add_scalars", after=_on_scalars)
-    listen(module.SummaryWriter, "add_hparams", mutes_writers=True)  # it repeats results in a new folder
+    mute_writers(module.SummaryWriter, "add_hparams")  # it repeats results in a new folder
 
 
 def adapt_tensorflow(summary: Any) -> None:
-    original = summary.scalar
+    around(summary, "scalar")(_write_scalar)
+    summary.scalar.autograph_info__ = None  # or `tf.function` rewrites the wrapper
 
-    @functools.wraps(original)
-    def scalar(name: str, data: Any, step: Any = None, *args: Any, **kwargs: Any) -> Any:
-        is_written = original(name, data, step, *args, **kwargs)
-        with suppress(Exception):
-            tf = sys.modules["tensorflow"]
-            if tf.executing_eagerly() and is_written:  # a traced function has no values yet
-                scope = tf.get_current_name_scope()
-                at = tf.summary.experimental.get_step() if step is None else step
-                _report(
-                    _tensorflow_folder(), _eager(at), {f"{scope}/{name}" if scope else name: _eager(data)}
-                )
-        return is_written
 
-    scalar.autograph_info__ = None  # type: ignore[attr-defined]  # or `tf.function` rewrites this function
-    summary.scalar = scalar
+def _write_scalar(original: Any, name: str, data: Any, step: Any = None, *args: Any, **kwargs: Any) -> Any:
+    is_written = original(name, data, step, *args, **kwargs)
+    with suppress(Exception):
+        tf = sys.modules["tensorflow"]
+        if tf.executing_eagerly() and is_written:  # a traced function has no values yet
+            scope = tf.get_current_name_scope()
+            at = tf.summary.experimental.get_step() if step is None else step
+            _report(_tensorflow_folder(), _eager(at), {f"{scope}/{name}" if scope else name: _eager(data)})
+    return is_written
 
 
 def _eager(value: Any) -> Any:

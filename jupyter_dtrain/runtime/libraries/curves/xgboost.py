@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from .reporting import listen, report
+from ..wrapping import listen
+from .reporting import report
 
 
 def adapt(callback: Any) -> None:

@@ -1,19 +1,18 @@
-"""Resumes Lightning's `fit`. Its classes are wrapped, so that the user's objects gain nothing."""
+"""Resumes Lightning's `fit`."""
 
 from __future__ import annotations
 
 import contextlib
 import csv
-import functools
 import inspect
 import os
 import weakref
-from collections.abc import Callable, Iterator
-from importlib import import_module
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ..wrapping import around
 from .identity import Identity
 from .training import Training, can_follow
 
@@ -63,106 +62,92 @@ _fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()  # by 
 
 
 def adapt(library: Any) -> None:
-    package = library.__name__
-    connector = import_module(f"{package}.trainer.connectors.checkpoint_connector")._CheckpointConnector
-    loop = import_module(f"{package}.loops.fit_loop")._FitLoop
-    callback = library.callbacks.ModelCheckpoint
-    connector.resume_start = _resuming(connector.resume_start)
-    loop.run = _running(loop.run)
-    library.Trainer.fit = _forgetting(library.Trainer.fit)
-    library.Trainer.save_checkpoint = _keeping(library.Trainer.save_checkpoint)
-    for hook in _SAVING_HOOKS:
-        setattr(callback, hook, _as_one_save(getattr(callback, hook)))
+    connector = library.trainer.connectors.checkpoint_connector._CheckpointConnector
+    around(library.loops._FitLoop, "run")(_run_loop)
+    around(connector, "resume_start")(_resume)
+    around(connector, "dump_checkpoint")(_dump)
+    around(library.Trainer, "fit")(_fit)
+    around(library.Trainer, "save_checkpoint")(_save)
+    around(library.callbacks.ModelCheckpoint, *_SAVING_HOOKS)(_in_one_save)
 
 
-def _resuming(start: Callable[..., None]) -> Callable[..., None]:
+def _resume(start: Any, connector: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Wraps the loading of `ckpt_path`, by when the ranks are connected and the folders are chosen."""
+    trainer = connector.trainer
+    only_tunes = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+    if trainer.state.fn != "fit" or trainer in _fits or only_tunes or not can_follow(trainer.world_size):
+        return start(connector, checkpoint_path, *args, **kwargs)
+    folders = [getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks]
+    training = Training(_identity_of(trainer, folders), folders, checkpoint_path)
+    _fits[trainer] = _Fit(training)
+    if not training.resumed:
+        return start(connector, checkpoint_path, *args, **kwargs)
     # The checkpoint is the job's own, and its hyperparameters may be any objects.
     options = {"weights_only": False} if "weights_only" in inspect.signature(start).parameters else {}
-
-    @functools.wraps(start)
-    def resume_start(self: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
-        trainer = self.trainer
-        only_tunes = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
-        if trainer.state.fn != "fit" or trainer in _fits or only_tunes or not can_follow(trainer.world_size):
-            return start(self, checkpoint_path, *args, **kwargs)
-        folders = [getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks]
-        training = Training(_identity_of(trainer, folders), folders, checkpoint_path)
-        _fits[trainer] = _Fit(training)
-        if not training.resumed:
-            return start(self, checkpoint_path, *args, **kwargs)
-        start(self, training.checkpoint, **options)
-        self._ckpt_path = checkpoint_path  # the code reads it as `trainer.ckpt_path`
-        states = training.state_at_save().values["callbacks"]
-        for each, folder in zip(trainer.checkpoint_callbacks, folders):
-            if "dirpath" in (state := states.get(each.state_key, {})) and folder:
-                self._loaded_checkpoint["callbacks"][each.state_key] = _moved(state, state["dirpath"], folder)
-        return None
-
-    return resume_start
+    start(connector, training.checkpoint, **options)
+    connector._ckpt_path = checkpoint_path  # the code reads it as `trainer.ckpt_path`
+    states, loaded = training.state_at_save().values["callbacks"], connector._loaded_checkpoint
+    for each, folder in zip(trainer.checkpoint_callbacks, folders):
+        if "dirpath" in (state := states.get(each.state_key, {})) and folder:
+            loaded["callbacks"][each.state_key] = _moved(state, state["dirpath"], folder)
+    return None
 
 
-def _running(run: Callable[[Any], None]) -> Callable[[Any], None]:
-    @functools.wraps(run)
-    def run_loop(self: Any) -> None:
-        trainer = self.trainer
-        if not (fit := _fits.get(trainer)) or _is_tuning():
-            return run(self)
-        training, fit.is_in_loop = fit.training, True
-        if training.resumed:
-            state = training.state_at_save()
-            _restore_logged(trainer, state.values)
-            state.restore_generators()  # the library saves none
-            trainer.should_stop |= training.resumed.is_over
-            self.setup_data()
-        if training.resumed and self.skip:  # the hooks at the end may still change the weights
-            self.reset()
-            self.on_run_start()
-            self.on_run_end()
-        else:
-            run(self)
-        fit.is_in_loop = False
-        ended = {**_logged(trainer), "should_stop": trainer.should_stop}
-        if (earlier := training.end(trainer.global_step, ended)) is not ended:
-            _restore_logged(trainer, earlier)
-            trainer.should_stop = earlier["should_stop"]
-        return None
-
-    return run_loop
+def _dump(dump: Any, *args: Any, **kwargs: Any) -> Any:
+    """Makes the best checkpoint's path relative, since the kernel's trainer takes it from a loaded file."""
+    checkpoint = dump(*args, **kwargs)
+    states = checkpoint.get("callbacks", {})
+    for key, state in states.items():
+        if isinstance(state, dict) and isinstance(best := state.get("best_model_path"), str):
+            states[key] = {**state, "best_model_path": best.removeprefix(f"{os.getcwd()}/")}
+    return checkpoint
 
 
-def _forgetting(fit: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(fit)
-    def fit_once(self: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return fit(self, *args, **kwargs)
-        finally:
-            _fits.pop(self, None)
+def _run_loop(run: Any, loop: Any) -> None:
+    trainer = loop.trainer
+    if not (fit := _fits.get(trainer)) or _is_tuning():
+        run(loop)
+        return
+    training, fit.is_in_loop = fit.training, True
+    if training.resumed:
+        state = training.state_at_save()
+        _restore_logged(trainer, state.values)
+        state.restore_generators()  # the library saves none
+        trainer.should_stop |= training.resumed.is_over
+        loop.setup_data()
+    if training.resumed and loop.skip:  # the hooks at the end may still change the weights
+        loop.reset()
+        loop.on_run_start()
+        loop.on_run_end()
+    else:
+        run(loop)
+    fit.is_in_loop = False
+    ended = {**_logged(trainer), "should_stop": trainer.should_stop}
+    if (earlier := training.end(trainer.global_step, ended)) is not ended:
+        _restore_logged(trainer, earlier)
+        trainer.should_stop = earlier["should_stop"]
 
-    return fit_once
+
+def _fit(fit: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return fit(trainer, *args, **kwargs)
+    finally:
+        _fits.pop(trainer, None)
 
 
-def _keeping(save: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(save)
-    def save_checkpoint(
-        self: Any, filepath: Any, weights_only: Any = False, *args: Any, **kwargs: Any
-    ) -> None:
-        if not (fit := _fits.get(self)) or not fit.is_in_loop:
-            return save(self, filepath, weights_only, *args, **kwargs)
-        with fit.one_save(self):
-            fit.before_saving(str(filepath), is_whole=not weights_only)
-            return save(self, filepath, weights_only, *args, **kwargs)
-
-    return save_checkpoint
+def _save(
+    save: Any, trainer: Any, filepath: Any, weights_only: Any = False, *args: Any, **kwargs: Any
+) -> Any:
+    if not (fit := _fits.get(trainer)) or not fit.is_in_loop:
+        return save(trainer, filepath, weights_only, *args, **kwargs)
+    with fit.one_save(trainer):
+        fit.before_saving(str(filepath), is_whole=not weights_only)
+        return save(trainer, filepath, weights_only, *args, **kwargs)
 
 
-def _as_one_save(hook: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(hook)
-    def in_one_save(self: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        with _fits[trainer].one_save(trainer) if trainer in _fits else contextlib.nullcontext():
-            hook(self, trainer, *args, **kwargs)
-
-    return in_one_save
+def _in_one_save(hook: Any, callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    with _fits[trainer].one_save(trainer) if trainer in _fits else contextlib.nullcontext():
+        hook(callback, trainer, *args, **kwargs)
 
 
 def _is_tuning() -> bool:

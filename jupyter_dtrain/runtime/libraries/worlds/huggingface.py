@@ -2,95 +2,85 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from typing import Any
 
-from . import best_checkpoints
+from ..wrapping import around
+from . import best_checkpoints, random_state, unused_parameters
 from .arguments import ACCELERATE, TRANSFORMERS, check, check_world
 from .shape import gpu_count, is_one_of_several_ranks, is_rehearsal, shape_of_this_job
 
 
 def adapt_state(module: Any) -> None:
-    original = module.PartialState.__init__
-
-    @functools.wraps(original)
-    def initialise(state: Any, cpu: bool = False, **kwargs: Any) -> None:
-        if not is_one_of_several_ranks():
-            original(state, cpu or _is_started_by_code_on_cpu(), **kwargs)
-            return
-        if not state._shared_state:  # later calls, of which there are many, only read the shared state
-            shape = shape_of_this_job()
-            if not is_rehearsal():
-                check(ACCELERATE, {"cpu": cpu, **kwargs}, shape)
-            elif not shape.has_gpus:
-                kwargs.pop("backend", None)
-            uses_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
-            cpu = cpu or not (shape.has_gpus or uses_deepspeed)
-        original(state, cpu, **kwargs)
-        if state.num_processes != int(os.environ["DTRAIN_WORLD_SIZE"]):
-            check_world(ACCELERATE, state.num_processes, shape_of_this_job())
-
-    module.PartialState.__init__ = initialise
+    around(module.PartialState, "__init__")(_join_ranks)
 
 
 def adapt_arguments(module: Any) -> None:
-    """Checks `TrainingArguments` before Accelerate sees them, so that an error has the names as written."""
-    original = module.TrainingArguments.__post_init__
-
-    @functools.wraps(original)
-    def initialise(arguments: Any, *args: Any, **kwargs: Any) -> None:
-        if "torch" in sys.modules and not is_rehearsal():
-            check(TRANSFORMERS, vars(arguments), shape_of_this_job())
-        original(arguments, *args, **kwargs)
-
     if is_one_of_several_ranks():
-        module.TrainingArguments.__post_init__ = initialise
+        around(module.TrainingArguments, "__post_init__")(_check_arguments)
 
 
 def adapt_trainer(module: Any) -> None:
-    original = module.Trainer.train
-
-    @functools.wraps(original)
-    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        shape = shape_of_this_job()
-        check_world(TRANSFORMERS, trainer.args.world_size, shape)
-        result = original(trainer, *args, **kwargs)
-        if len(shape.procs) > 1:
-            best_checkpoints.share_weights(trainer)
-        return result
-
     if is_one_of_several_ranks():
-        module.Trainer.train = train
+        from . import loss_scale  # it imports torch
+
+        around(module.Trainer, "train")(_train)
+        around(module.Trainer, "compute_loss")(loss_scale.compute_loss)
 
 
 def adapt_accelerator(module: Any) -> None:
-    original = module.Accelerator.prepare_model
-
-    @functools.wraps(original)
-    def prepare_model(accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _would_wrap(accelerator, model) or kwargs.get("evaluation_mode"):
-            return original(accelerator, model, *args, **kwargs)
-        # A model that the kernel has prepared is marked, and would get no wrapper to average its gradients.
-        vars(model).pop("_is_accelerate_prepared", None)
-        given = accelerator.ddp_handler
-        if given is None and not recomputes_activations(model):
-            options = sys.modules["accelerate"].DistributedDataParallelKwargs
-            accelerator.ddp_handler = options(find_unused_parameters=True)  # one process allows them too
-        try:
-            return original(accelerator, model, *args, **kwargs)
-        finally:
-            accelerator.ddp_handler = given
-
     if is_one_of_several_ranks():
-        module.Accelerator.prepare_model = prepare_model
+        around(module.Accelerator, "prepare_model")(_prepare_model)
+        random_state.watch(module.Accelerator, "prepare_data_loader")
 
 
-def recomputes_activations(model: Any) -> bool:
-    """Tells whether a part of the model has gradient checkpointing on, which hides the parameters it uses."""
-    names = ("gradient_checkpointing", "activation_checkpointing", "grad_checkpointing")
-    return any(vars(part).get(name) is True for part in model.modules() for name in names)
+def _join_ranks(original: Any, state: Any, cpu: bool = False, **kwargs: Any) -> None:
+    if not is_one_of_several_ranks():
+        original(state, cpu or _is_started_by_code_on_cpu(), **kwargs)
+        return
+    if not state._shared_state:  # later calls, of which there are many, only read the shared state
+        shape = shape_of_this_job()
+        if not is_rehearsal():
+            check(ACCELERATE, {"cpu": cpu, **kwargs}, shape)
+        elif not shape.has_gpus:
+            kwargs.pop("backend", None)
+        uses_deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
+        cpu = cpu or not (shape.has_gpus or uses_deepspeed)
+    original(state, cpu, **kwargs)
+    if state.num_processes != int(os.environ["DTRAIN_WORLD_SIZE"]):
+        check_world(ACCELERATE, state.num_processes, shape_of_this_job())
+
+
+def _check_arguments(original: Any, arguments: Any, *args: Any, **kwargs: Any) -> None:
+    """Checks `TrainingArguments` before Accelerate sees them, so that an error has the names as written."""
+    if "torch" in sys.modules and not is_rehearsal():
+        check(TRANSFORMERS, vars(arguments), shape_of_this_job())
+    original(arguments, *args, **kwargs)
+
+
+def _train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    shape = shape_of_this_job()
+    check_world(TRANSFORMERS, trainer.args.world_size, shape)
+    result = original(trainer, *args, **kwargs)
+    if len(shape.procs) > 1:
+        best_checkpoints.share_weights(trainer)
+    return result
+
+
+def _prepare_model(original: Any, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _would_wrap(accelerator, model) or kwargs.get("evaluation_mode"):
+        return original(accelerator, model, *args, **kwargs)
+    # A model that the kernel has prepared is marked, and would get no wrapper to average its gradients.
+    vars(model).pop("_is_accelerate_prepared", None)
+    given = accelerator.ddp_handler
+    if given is None and unused_parameters.can_search(model):
+        options = sys.modules["accelerate"].DistributedDataParallelKwargs
+        accelerator.ddp_handler = options(find_unused_parameters=True)
+    try:
+        return original(accelerator, model, *args, **kwargs)
+    finally:
+        accelerator.ddp_handler = given
 
 
 def _would_wrap(accelerator: Any, model: Any) -> bool:
