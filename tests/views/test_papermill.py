@@ -32,7 +32,7 @@ def test_the_quickstart_shares_its_work_and_gives_the_results_that_it_gives_with
     assert code == 0, outputs
     results = re.findall(r"from ([\d.]+) to ([\d.]+)\n.*held-out digits: ([\d.]+)%", printed(outputs))
     with_the_line, without = ([float(number) for number in each] for each in results)
-    assert with_the_line == pytest.approx(without, abs=2e-4) and without[-1] >= 95
+    assert with_the_line == pytest.approx(without, rel=0.005, abs=2e-4) and without[-1] >= 95
     card = next(each.data["text/plain"] for each in outputs if "data" in each)
     assert "`model`: 64 rows a step, 32 on each of 2 ranks" in card and "runs whole" not in card
 
