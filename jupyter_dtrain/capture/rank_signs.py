@@ -34,6 +34,7 @@ _USES_TRAINER = re.compile(r"uses (\w*transformers|trl|\w*lightning)\..*(Trainer
 _USES_LIBRARY = re.compile(rf"{_USES_TRAINER.pattern}|uses (accelerate\..*Accelerator|\w*lightning.*Fabric)")
 # The attributes by which those libraries tell a rank which one it is.
 _RANK_NUMBER = re.compile(r"(global|local|node)_rank|(local_)?process_index|split_between_processes")
+_IS_FIRST_RANK = re.compile(r"is_global_zero|is_\w+_process_zero|(is|on)_\w*main_process|should_save")
 _LAUNCHER = re.compile(r"torchrun|accelerate launch|deepspeed --|\S*python\S* -m torch\.distributed")
 
 
@@ -46,7 +47,7 @@ def starts_alike(signs: Sequence[str], words: Set[str]) -> bool:
 
 def ignores_ranks(signs: Sequence[str], words: Set[str]) -> bool:
     """Returns whether the code `starts_alike`, and never asks its library which rank it is."""
-    asks = "is_global_zero" in words or any(map(_RANK_NUMBER.fullmatch, words))
+    asks = any(_RANK_NUMBER.fullmatch(word) or _IS_FIRST_RANK.fullmatch(word) for word in words)
     return starts_alike(signs, words) and not asks
 
 

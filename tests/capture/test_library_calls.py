@@ -99,6 +99,7 @@ def test_only_code_that_leaves_its_ranks_to_a_library_starts_them_alike(notebook
         "transformers.Trainer(0, transformers.TrainingArguments())": (True, True),
         "Accelerator().backward(0)": (True, True),
         "f = L.Fabric()\nf.backward(0), f.is_global_zero": (True, False),
+        "transformers.Trainer().is_world_process_zero()": (True, False),
         "L.Trainer().global_rank": (True, False),
         "a = Accelerator()\na.backward(a.process_index)": (False, False),
         "Accelerator()": (False, False),

@@ -89,6 +89,10 @@ arguments = TrainingArguments(
 trainer = Trainer(nets[2], arguments, train_dataset=rows, eval_dataset=rows)
 trainer.train()  # the highest loss counts as best, so every rank goes back to the first step
 evaluated = trainer.evaluate()["eval_loss"]
+waits = []
+trainer.accelerator.wait_for_everyone = lambda: waits.append(1)
+trainer.save_model("last")
+del trainer.accelerator.wait_for_everyone
 
 accelerator = Accelerator()
 prepared, sgd, prepared_loader = accelerator.prepare(nets[3], nets[3].configure_optimizers(), loader)
@@ -119,7 +123,7 @@ def test_each_library_forms_one_world_and_comes_back_for_one_process(notebook, f
     assert (steps, monitored, kind) == (1, pytest.approx(first_loss), "DataLoader")
     loss = pytest.approx(notebook.value("reference(**next(iter(whole)))['loss'].item()"), rel=1e-5)
     assert notebook.value("tested[0]['loss'], evaluated, sum(predicted, [])") == (loss, loss, [*range(8)])
-    assert notebook.value("tested[0]['last']") == loss
+    assert notebook.value("tested[0]['last'], waits") == (loss, [1])
     assert notebook.value("len(nets[0].draws), len(set(nets[0].draws))") == (2, 1)
     wrong, alone = notebook.value("errors")
     assert "`devices=3`" in wrong and "Write `devices=" in wrong and "--framework none" in alone

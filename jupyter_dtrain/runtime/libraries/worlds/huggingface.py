@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from .. import rank_use
 from ..wrapping import around
 from . import best_checkpoints, random_state, unused_parameters
 from .arguments import ACCELERATE, TRANSFORMERS, check, check_world
@@ -26,6 +27,7 @@ def adapt_trainer(module: Any) -> None:
         from . import loss_scale  # it imports torch
 
         around(module.Trainer, "train")(_train)
+        around(module.Trainer, "save_model")(_save_model)
         around(module.Trainer, "compute_loss")(loss_scale.compute_loss)
 
 
@@ -66,6 +68,14 @@ def _train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
     if len(shape.procs) > 1:
         best_checkpoints.share_weights(trainer)
     return result
+
+
+def _save_model(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Makes all ranks wait for rank 0's save, since the code's next line may load it."""
+    original(trainer, *args, **kwargs)
+    caller = sys._getframe(2).f_globals.get("__name__")
+    if rank_use.ignores_ranks and caller == "__main__":  # other code may save on rank 0 alone
+        trainer.accelerator.wait_for_everyone()
 
 
 def _prepare_model(original: Any, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
