@@ -248,8 +248,9 @@ def derivatives_by_inputs_and_parameters():
 def experts_that_some_ranks_skip():
     def forward(self, x, y):
         output = self.last(self.first(x))
-        for number, expert in enumerate(self.experts):
-            if len(rows := (y == number).nonzero()[:, 0]):
+        groups = y.argsort().split(y.double().histc(4, 0, 3).long().tolist())
+        for rows, expert in zip(groups, self.experts, strict=True):
+            if len(rows):
                 output = output.index_add(0, rows, expert(x[rows]))
         return output
 

@@ -204,7 +204,7 @@ _LOSSES = [name for name in dir(F) if name.endswith("_loss") or name.startswith(
 # A call that combines its rows with one of these runs whole, even if only a branch depends on the result.
 _OTHERS = (
     *("norm", "vector_norm", "dist", "prod", "logsumexp", "nanmean", "var_mean", "std_mean", "aminmax"),
-    *("median", "nanmedian", "quantile", "nanquantile", "kthvalue", "mode", "argmax", "argmin", "histc"),
+    *("median", "nanmedian", "quantile", "nanquantile", "kthvalue", "mode", "argmax", "argmin"),
 )
 FUNCTIONS: dict[Any, Any] = {
     **{

@@ -25,7 +25,16 @@ DEPENDS_ON_OTHER_ROWS = "its result for a row depends on the other rows, or on t
 _UNEVEN_REDUCTIONS = "it combines its rows only for some of them, or depending on their number"
 _NEED_WHOLE_GRADIENTS = {"backward", "register_hook", "retain_grad"}
 # After these kernels, a row's place in a tensor, and so its rounding, may depend on the other rows.
-_REORDERING = {"sort", "topk", "nonzero", "masked_select", "_unique2", "_pack_padded_sequence", "bincount"}
+_REORDERING = {
+    "sort",
+    "topk",
+    "nonzero",
+    "masked_select",
+    "_unique2",
+    "_pack_padded_sequence",
+    "bincount",
+    "histc",
+}
 _MAY_PAIR_ROWS = ("conv", "fft")  # on a GPU, these may transform two rows as one of complex numbers
 _CONSTANT = 0.9  # as a uniform number, it keeps what dropout and its kin may drop
 
