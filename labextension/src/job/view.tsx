@@ -75,7 +75,7 @@ export function JobPage({ id, onName, ...services }: PageProps): JSX.Element {
               <Message kind="warning">{job.stacks.headline} See Stacks.</Message>
             )}
             {job.splits.map(split => (
-              <Message key={split.text}>{split.text}</Message>
+              <Message key={split.text}>{withCode(split.text)}</Message>
             ))}
           </div>
           <Tabs tabs={tabsOf(job, services)} first={job.failure ? 'Error' : 'Log'} />
