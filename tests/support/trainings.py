@@ -649,6 +649,12 @@ def towers_of_a_contrastive_model():
 # Trainings whose results are equal only up to rounding in a lower precision, or in distribution.
 
 
+def many_batch_norms():
+    torch.set_default_dtype(torch.float32)
+    layers = [part for _ in range(12) for part in (nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4))]
+    return train(nn.Sequential(*layers), rows=[16])[1]
+
+
 def autocast_with_a_scaler():
     torch.set_default_dtype(torch.float32)
     model = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 3))
@@ -757,6 +763,16 @@ def backward_pass_that_fails_on_one_rank():
         output = model(torch.randn(8, 4))
         output.register_hook(lambda gradient: gradient * (1 / rank()))
         output.sum().backward()
+
+
+def mixing_that_begins_on_the_same_line():
+    model = Net(lambda self, x: self.last(self.first(x + max(0, self.step - 9) * x.roll(1, 0))), step=0)
+
+    def loss_of(x, y):
+        model.step += 1
+        return F.cross_entropy(model(x), y)
+
+    train(model, loss_of, rows=[8] * 40)
 
 
 def backward_pass_in_a_thread():

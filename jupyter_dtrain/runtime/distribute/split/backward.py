@@ -94,7 +94,7 @@ def _backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         _run(lambda: original(tensors, *args, **kwargs), reached, has_graph, may_start_early=not has_graph)
     except Exception as error:  # which the loop may catch, as when it skips a batch that doesn't fit
-        if progress.has_split():
+        if progress.has_split() and not isinstance(error, OutOfStepError):
             _average(reached, has_graph, f"fails in a backward pass ({type(error).__name__})")
         raise
     if reached or _passes.with_graph:

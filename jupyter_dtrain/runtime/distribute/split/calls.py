@@ -14,7 +14,7 @@ from ...system.import_hooks import when_imported
 from .. import state
 from ..agreement import sigterm
 from ..group import world
-from . import backward, checking, compiling, drift, interception, plans, progress, recomputation
+from . import backward, checking, compiling, drift, interception, plans, progress, rechecking, recomputation
 from .models import Call, Model
 from .plans import Plan
 from .rows import Shares
@@ -169,7 +169,10 @@ def _try_to_split(call: Call) -> tuple[Any, str]:
 def _check(call: Call, first: int, attempt: int) -> _Verdict:
     model = call.model
     drift.require_equal(f"the weights of `{model.name}`", model.parameters)
-    found = _find_plan(call, attempt)
+    found, earlier = _find_plan(call, attempt), model.kinds.get(_kind(call, first))
+    if isinstance(found, str) and not attempt and earlier and earlier.plan and earlier.plan.rows_of(call):
+        calls = range(earlier.checked, _calls.count)
+        found = rechecking.confirmed(call, earlier.plan, found, functools.partial(_find_plan, call), calls)
     if (
         isinstance(found, str)
         and found not in _PASSING

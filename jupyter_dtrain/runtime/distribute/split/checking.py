@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from .classification import treatment_for
 from .comparison import Comparison
 from .derivation import is_derived
 from .holders import Entry
-from .interception import Treatment
+from .interception import Treatment, names_of
 from .lazy import LazyTensor
 from .models import Call
 from .plans import Division, Plan
@@ -24,8 +25,20 @@ from .zeros import replaced, zeros_of
 
 KEEPS_MORE = "it keeps something new at every call"
 EQUAL_ROWS = "its rows are all equal, so that a check can't tell whether it mixes them"
+_FAILS = "it fails on a part of the batch"
 # What a trial on more rows may cost: the size of its largest tensor, and its number of kernels.
 _MOST_BYTES, _MOST_KERNELS = 16 << 20, 20_000
+_HALF_TYPES = {torch.float16, torch.bfloat16}
+
+
+class Evidence(enum.IntEnum):
+    """Says what a failed check shows about the earlier calls of its kind. The ranks go by the highest."""
+
+    EARLIER_CALLS = 0  # they ran the same lines
+    NONE = 1  # the model gives no finite numbers, or none at all
+    ONLY_THIS_CALL = (
+        2  # it takes a new path, which a split call would have shown, or rounding may be the cause
+    )
 
 
 class _FoundState(BaseException):
@@ -40,6 +53,26 @@ def find_plan(call: Call, ranks: int, attempt: int) -> Plan | str:
                 return _search(call, ranks, attempt)
             call.read_inputs()
     return KEEPS_MORE
+
+
+def evidence_against(plan: Plan, call: Call, ranks: int) -> Evidence:
+    try:
+        with state.local_work(can_exchange=True), _plain_precision(call):
+            trial = _Check(call, plan.division, ranks, attempt=0).run_whole()
+    except Unsplittable:
+        return Evidence.ONLY_THIS_CALL
+    except Exception:
+        return Evidence.NONE
+    if names_of(trial.seen - plan.checked):
+        return Evidence.ONLY_THIS_CALL
+    if any(isinstance(each, torch.Tensor) and bool(each.isnan().any()) for each in trial.leaves):
+        return Evidence.NONE
+    return Evidence.ONLY_THIS_CALL if trial.dtypes & _HALF_TYPES else Evidence.EARLIER_CALLS
+
+
+def is_inconclusive(reason: str) -> bool:
+    """Tells whether a check has ended before it could compare anything."""
+    return reason.startswith((_FAILS, EQUAL_ROWS))
 
 
 def describe(error: BaseException) -> str:
@@ -59,7 +92,7 @@ def _search(call: Call, ranks: int, attempt: int) -> Plan | str:
             if reasons[0] == EQUAL_ROWS:
                 break
         except Exception as error:
-            errors.append(f"it fails on a part of the batch ({describe(error)})")
+            errors.append(f"{_FAILS} ({describe(error)})")
     return [*reasons, *errors, "it is given no tensor with rows"][0]
 
 
@@ -103,20 +136,25 @@ class _Check:
         comparison.require_same_changes(parts)
         comparison.require_gradients(derivation.combined(gradients, self._dims), expected)
         whole.leaves = parts[0].leaves = []
-        # These trials look for what the first ones can miss. If the model fails on their rows, they are void.
+        self._look_further(parts[1], comparison, layouts)
+        changed = {key: holder for key, (holder, _) in whole.changes.items()}
+        outputs, reads_values = {whole.outline: layouts}, whole.reads_values
+        return Plan(self._division, outputs, self._treatment, checked, self._derived, changed, reads_values)
+
+    def _look_further(self, part: Trial, comparison: Comparison, layouts: Sequence[Any]) -> None:
+        """Runs trials for what the first ones can miss. One on whose rows the model fails is passed over."""
         with contextlib.suppress(Exception):
-            self._exchange_a_row(parts[1], comparison, layouts)
-        parts[1].leaves = []
+            self._exchange_a_row(part, comparison, layouts)
+        part.leaves = []
         with contextlib.suppress(Exception), torch.no_grad():
-            self._add_rows(len(whole.kernels) - len(parts[1].kernels), comparison, layouts)
-        if self._treatment.row_reductions and whole.reads_values:
+            self._add_rows(len(self._whole.kernels) - len(part.kernels), comparison, layouts)
+        if self._treatment.row_reductions and self._whole.reads_values:
             with contextlib.suppress(Exception):
                 self._repeat_a_row()
-        changed = {key: holder for key, (holder, _) in whole.changes.items()}
-        outputs = {whole.outline: layouts}
-        return Plan(
-            self._division, outputs, self._treatment, checked, self._derived, changed, whole.reads_values
-        )
+
+    def run_whole(self) -> Trial:
+        self._whole.run(self._call, self._inputs(self._rows))
+        return self._whole
 
     def _require_known_state(self) -> None:
         changes = self._whole.changes.values()
@@ -128,7 +166,10 @@ class _Check:
     def _derive_with_totals(self, comparison: Comparison) -> tuple[list[Trial], list[Any]]:
         """Runs the parts again, each as if other ranks had added their rows to its reductions."""
         recorded = self._totals
-        of_totals = self._derive(Trial(self._treatment, recorded), self._rows, by=recorded.own)
+        trial = Trial(self._treatment, recorded)
+        of_totals = self._derive(trial, self._rows, by=recorded.own)
+        # A running mean may be nothing but rounding, so the parts must match one made from the same totals.
+        self._whole.changes, trial.leaves = {**self._whole.changes, **trial.changes}, []
         replayed = [Totals(recorded), Totals(recorded)]
         parts = [Trial(self._treatment, totals) for totals in replayed]
         gradients = [
@@ -225,14 +266,18 @@ def _choose_rows(rows: int, count: int, attempt: int) -> list[int]:
 
 @contextlib.contextmanager
 def _plain_precision(call: Call) -> Iterator[None]:
-    """Turns autocast off where the call can do without, for a stricter comparison, and inference mode too."""
+    """Turns off inference mode, and for less rounding cuDNN's TF32 and any autocast that isn't needed."""
     tensors = [each for each in (*call.leaves, *call.model.parameters) if isinstance(each, torch.Tensor)]
-    is_needed = any(each.dtype in (torch.float16, torch.bfloat16) for each in tensors)
+    is_needed = any(each.dtype in _HALF_TYPES for each in tensors)
     has_gradients = torch.is_grad_enabled()
     with contextlib.ExitStack() as stack:
         for device in {each.device.type for each in tensors} & {"cpu", "cuda"}:
             is_on = is_needed and torch.is_autocast_enabled(device)
             stack.enter_context(torch.autocast(device, enabled=is_on, cache_enabled=False))
+        with contextlib.suppress(RuntimeError):  # if the code has used torch's newer settings for this
+            if torch.cuda.is_initialized() and torch.backends.cudnn.allow_tf32:
+                torch.backends.cudnn.allow_tf32 = False
+                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(has_gradients))
         yield

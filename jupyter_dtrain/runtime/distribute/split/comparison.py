@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from . import trees
 from .plans import ROW_COUNT, select_rows
 from .rows import Layout
 from .trials import DEPENDS_ON_OTHER_ROWS, Trial, Unsplittable
 
-_KEEPS_A_RECORD = "it keeps a record, such as a list or a buffer, that depends on its rows"
+GRADIENT_DEPENDS = "its gradient for a row depends on the other rows"
+KEEPS_A_RECORD = "it keeps a record, such as a list or a buffer, that depends on its rows"
 _CHUNK = 1 << 18  # elements that are compared at a time, so that large outputs need no large copies
 # The relative error that rounding may cause, in a value and in a gradient. A GPU may use TF32 for float32.
 _TOLERANCES = {torch.float64: (1e-8, 1e-6), torch.float32: (3e-4, 0.03), "tf32": (0.02, 0.15)}
@@ -25,7 +27,11 @@ class Comparison:
         self._whole, self._counts = whole, counts
         dtypes = {each for each in whole.dtypes if each.is_floating_point} or {torch.float64}
         kinds = ["tf32" if whole.is_on_gpu and each == torch.float32 else each for each in dtypes]
-        self._for_values, self._for_gradients = max(_TOLERANCES.get(each, _HALF_TOLERANCE) for each in kinds)
+        for_values, for_gradients = max(_TOLERANCES.get(each, _HALF_TOLERANCE) for each in kinds)
+        # Each batch norm magnifies rounding, since a channel may hardly vary over so few rows.
+        depth = 1 + sum(len(uses) for each, uses in whole.reductions.items() if each.func is F.batch_norm)
+        self._for_values = min(for_values * depth, _HALF_TOLERANCE[0])
+        self._for_gradients = min(for_gradients * depth**0.5, _HALF_TOLERANCE[1])
 
     def layouts(self, parts: Sequence[Trial]) -> list[Any]:
         """Returns for each output how the parts' values make the whole's."""
@@ -36,7 +42,7 @@ class Comparison:
         if parts[0].writes != parts[1].writes or not all(
             _change_alike(each, self._whole, self._is_close) for each in parts
         ):
-            raise Unsplittable(_KEEPS_A_RECORD)
+            raise Unsplittable(KEEPS_A_RECORD)
 
     def require_same_rows(
         self, large: Trial, count: int, places: Sequence[int], part: Trial, layouts: Sequence[Any]
@@ -51,7 +57,7 @@ class Comparison:
             if layout != ROW_COUNT and not self._is_close(ours, theirs):
                 raise Unsplittable(DEPENDS_ON_OTHER_ROWS)
         if not _change_alike(part, large, self._is_close):
-            raise Unsplittable(_KEEPS_A_RECORD)
+            raise Unsplittable(KEEPS_A_RECORD)
 
     def are_identical(self, first: Trial, second: Trial, layouts: Sequence[Any], rows: Sequence[int]) -> bool:
         """Tells whether two trials of the second part's size agree in every bit, but for other rows."""
@@ -76,7 +82,7 @@ class Comparison:
         for ours, theirs, norm in zip(found, expected, norms):
             error = float((ours - theirs).nan_to_num(0, 0, 0).norm())
             if error > self._for_gradients * (norm + 0.01 * max(norms)):  # some are zero but for rounding
-                raise Unsplittable("its gradient for a row depends on the other rows")
+                raise Unsplittable(GRADIENT_DEPENDS)
 
     def _layout(self, whole: Any, *parts: Any) -> Any:
         rows = sum(self._counts)

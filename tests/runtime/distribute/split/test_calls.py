@@ -82,6 +82,7 @@ def test_a_random_training_gives_one_process_s_result(same_as_one_process, ranks
 @pytest.mark.parametrize(
     ("name", "tolerance", "imports"),
     [
+        ("many_batch_norms", 0.01, []),
         ("autocast_with_a_scaler", 0.02, []),
         ("compiled", 1e-8, []),
         ("language_model_with_an_adapter", 1e-5, ["peft", "transformers.models.llama.modeling_llama"]),
@@ -111,6 +112,7 @@ def test_each_row_gets_its_own_dropout_and_the_ranks_still_draw_alike(ranks):
         ("other_batches_on_each_rank", "no longer run the same steps: they give `model` different batches"),
         ("other_labels_on_each_rank", "no longer run the same steps: they differ on the loss"),
         ("backward_pass_that_fails_on_one_rank", "rank 0 fails in a backward pass .ZeroDivisionError"),
+        ("mixing_that_begins_on_the_same_line", "can no longer be: .* between calls 1 and 32"),
         ("backward_pass_in_a_thread", "must start in the cell's own thread"),
         ("more_steps_on_one_rank", "rank 0 has finished while rank 1 calls `model`"),
     ],
