@@ -358,6 +358,21 @@ def gradients_of_a_hidden_layer():
     return large, train(model, loss_of), seen
 
 
+def jacobian_in_one_pass():
+    return torch.autograd.functional.jacobian(mlp(4, 2), torch.randn(6, 4), vectorize=True)
+
+
+def record_that_begins_later():
+    def forward(self, x):
+        self.calls += 1
+        if self.calls == 3:
+            self.sizes.append(round(x.std().item(), 6))
+        return self.last(self.first(x))
+
+    model = Net(forward, calls=0, sizes=[])
+    return train(model), model.sizes
+
+
 def models_of_several_folds():
     weights = []
     with small_buckets():
@@ -555,6 +570,13 @@ def embedding_with_a_largest_norm():
     model = nn.Embedding(30, 3, max_norm=1)
     model.weight.data /= 9
     return train(model, lambda x, y: -model(torch.randperm(30)[:8]).sum() * 9, rows=[8] * 5)
+
+
+def forward_mode_derivative():
+    model, x = mlp(4, 3), torch.randn(6, 4)
+    with torch.autograd.forward_ad.dual_level():
+        output = torch.autograd.forward_ad.unpack_dual(model(torch.autograd.forward_ad.make_dual(x, -x)))
+    return output.tangent
 
 
 def counts_in_an_array():

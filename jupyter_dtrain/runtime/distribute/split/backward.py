@@ -124,6 +124,8 @@ def _grad(original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -
     is_single = isinstance(inputs, (torch.Tensor, torch.autograd.graph.GradientEdge))
     inputs = [inputs] if is_single else list(inputs)
     options = {**dict(zip(_GRAD_OPTIONS, args)), **kwargs}
+    if options.get("is_grads_batched") and progress.has_split():
+        return _grad_in_turns(functools.partial(_grad, original, outputs, inputs), options)
     if not any(_is_split(each) or Original.of(each) for each in inputs):
         return _run(lambda: original(outputs, inputs, **options), set(), _creates_graph(args, kwargs))
     # One rank's rows may leave a parameter unused that another's use.
@@ -140,6 +142,15 @@ def _grad(original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -
                 "Pass allow_unused=True to get None for it."
             )
     return tuple(found)
+
+
+def _grad_in_turns(grad: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, ...]:
+    """Derives for one of a batch of gradients at a time, since `vmap` can't pass through an exchange."""
+    given = options["grad_outputs"]
+    batches = [given] if isinstance(given, torch.Tensor) else list(given)
+    single = {**options, "is_grads_batched": False, "retain_graph": True}
+    turns = [grad(**{**single, "grad_outputs": list(each)}) for each in zip(*batches)]
+    return tuple(None if each[0] is None else torch.stack(each) for each in zip(*turns))
 
 
 def _derive(derive_by: Callable[[Any], Any], inputs: Sequence[Any], has_graph: bool) -> list[Any]:

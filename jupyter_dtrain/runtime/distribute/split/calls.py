@@ -124,6 +124,8 @@ def _obstacle(call: Call) -> str:
         return "it is called from `torch.utils.checkpoint`. Move that inside the model"
     if torch._C._are_functorch_transforms_active():
         return "it is called under a `torch.func` transform"
+    if getattr(torch.autograd.forward_ad, "_current_level", -1) >= 0:
+        return "it is called under forward-mode differentiation"
     is_exporting = getattr(torch.compiler, "is_exporting", bool)  # new in torch 2.7
     if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or is_exporting():
         return _TRACED

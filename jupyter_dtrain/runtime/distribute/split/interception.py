@@ -58,13 +58,19 @@ class Generators:
             generator.set_state(state)
 
 
+class NewPath(BaseException):
+    """Ends a call at a function that its check did not see, before the new path can leave a trace."""
+
+
 class Interceptor(TorchFunctionMode):  # type: ignore[misc]
-    """Applies a `Treatment`, and notes in `seen` which operations have run."""
+    """Applies a `Treatment`, and notes in `seen` which operations have run that are not in `known`."""
 
     def __init__(self, treatment: Treatment, total: reductions.Total, shared: Generators | None) -> None:
         super().__init__()
         self.treatment, self.total, self.shared = treatment, total, shared
         self.seen: set[Any] = set()
+        self.known: set[Any] = set()
+        self.stops_at_new = False
         treated = treatment.row_reductions | (treatment.shared_draws if shared else frozenset())
         self._forms: dict[Any, list[Hashable]] = {each.func: [] for each in treated}
         for each in treated:
@@ -76,7 +82,10 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
             if func in self._forms and _form(args, kwargs) in self._forms[func]:
                 return _run_uncompiled(self, func, args, kwargs)
         else:
-            self.seen.add(use_of(func))
+            if (use := use_of(func)) not in self.known:
+                self.seen.add(use)
+                if self.stops_at_new and (names := names_of([use])):
+                    raise NewPath(names[0])
             if func in reductions.FUNCTIONS or func in self._forms:
                 return _run_uncompiled(self, func, args, kwargs)
         return func(*args, **kwargs)
@@ -84,7 +93,8 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         operation = Operation.of(func, args, kwargs, self.treatment.by_place)
         if reductions.is_reduction(func, args, kwargs):
-            self.seen.add(operation)
+            if operation not in self.known:
+                self.seen.add(operation)
             if operation in self.treatment.row_reductions:
                 return reductions.over_all_ranks(self.total, func, args, kwargs)
         if not (self.shared and operation in self.treatment.shared_draws):

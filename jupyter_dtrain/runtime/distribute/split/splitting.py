@@ -14,14 +14,13 @@ from ..group import OutOfStepError, to_bytes
 from . import backward, compiling, drift, lazy, plans, recomputation, trees
 from .checking import describe
 from .holders import SavedContents
-from .interception import Generators, Interceptor, names_of
+from .interception import Generators, Interceptor, NewPath, names_of
 from .lazy import LazyTensor
 from .models import Call
 from .plans import ROW_COUNT, Plan
 from .rows import Layout, Shares, enter, leave
 
 _SMALL_OUTPUT = 256  # elements; on the CPU, an output of this size without rows is compared at every call
-_UNEVEN = "combines its rows only for some of them"
 
 
 class OffPlan(Exception):
@@ -89,13 +88,18 @@ class SplitCall:
             result = self._run_own_rows(is_checked)
             self._read_outputs(result)
             return result
+        except NewPath as function:
+            surprise = f"calls `{function}`"
+        except OutOfStepError:
+            surprise = "combines its rows only for some of them"
         except Exception as error:
-            self._error, self._outputs = error.with_traceback(None), []
-            is_alone = isinstance(error, OutOfStepError)
-            self._surprises.append(
-                _UNEVEN if is_alone else f"fails on a part of the batch ({describe(error)})"
+            self._error, surprise = (
+                error.with_traceback(None),
+                f"fails on a part of the batch ({describe(error)})",
             )
-            return None
+        self._outputs = []
+        self._surprises.append(surprise)
+        return None
 
     def _exchange(self, report: _Report) -> list[_Report]:
         exchange = functools.partial(self._shares.group.exchange, f"calls `{self._call.model.name}`", report)
@@ -116,6 +120,9 @@ class SplitCall:
         inputs = call.with_leaves(self._inputs)
         with self._own_generators() as shared, state.local_work(can_exchange=True):
             interceptor = Interceptor(treatment, self._total, shared)
+            interceptor.known = self._plan.checked
+            # The compiler calls functions of its own, and a checked call may be the first to use it.
+            interceptor.stops_at_new = not (is_checked or call.model.is_compiled)
             stance = compiling.eagerly() if treatment.by_place else contextlib.nullcontext()
             with stance, recomputation.of(interceptor), interceptor:
                 result = call.run(*inputs)
@@ -124,7 +131,7 @@ class SplitCall:
             call.model.is_compiled = True
             self._surprises += [] if is_checked else ["takes another path"]
         if treatment.by_place or not call.model.is_compiled:
-            self._surprises += [f"calls `{name}`" for name in names_of(interceptor.seen - self._plan.checked)]
+            self._surprises += [f"calls `{name}`" for name in names_of(interceptor.seen)]
         return result
 
     @contextlib.contextmanager

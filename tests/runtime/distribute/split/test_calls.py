@@ -11,7 +11,7 @@ SPLIT = """
     two_models_with_buckets_that_some_ranks_start_early derivatives_by_experts_that_some_ranks_skip
     backward_pass_that_fails_and_is_repeated argument_that_is_used_only_later branch_on_the_largest_value
     flattened_output_that_starts_at_zero counters_that_are_hard_to_find gradients_of_a_hidden_layer
-    models_of_several_folds
+    jacobian_in_one_pass record_that_begins_later models_of_several_folds
     fewer_rows_than_ranks batch_norm_on_images statistics_by_hand own_loss_with_ignored_labels
     own_masked_mean_and_a_penalty loss_kept_in_an_attribute features_from_a_hook recurrent_with_time_first
     hidden_state_in_an_attribute packed_sequences square_mask_as_large_as_the_batch gradient_penalty
@@ -34,6 +34,7 @@ WHOLE = {
     "batch_norm_in_chunks": "depending on their number",
     "branch_on_a_norm": "it combines its rows with `norm`",
     "embedding_with_a_largest_norm": "it keeps a record",
+    "forward_mode_derivative": "forward-mode",
     "counts_in_an_array": "it keeps a record",
     "reductions_that_some_ranks_skip": "combines its rows only for some of them",
     "reduction_that_a_rank_skips_later": "rows",  # the words depend on whether a check picks the odd row
