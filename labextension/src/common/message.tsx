@@ -12,3 +12,8 @@ export function Message({ kind = 'note', children }: React.PropsWithChildren<Pro
     </div>
   );
 }
+
+/** Shows the parts of a text that stand between backticks as code. */
+export function withCode(text: string): React.ReactNode[] {
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? <code key={index}>{part}</code> : part));
+}

@@ -2,7 +2,7 @@ import type { CommandRegistry } from '@lumino/commands';
 import * as React from 'react';
 
 import type { Api, JobDetail } from '../api';
-import { isLive, Message } from '../common';
+import { isLive, Message, withCode } from '../common';
 import { View } from '../polling';
 import { Artifacts } from './artifacts';
 import { Code, type Languages } from './code';
