@@ -111,6 +111,19 @@ def own_masked_mean_and_a_penalty():
     return train(model, model, rows=(9, 12, 7))
 
 
+def own_sum_set_against_the_number_of_rows():
+    def forward(self, x, y):
+        errors, is_kept = self.last(self.first(x)) ** 2, y > 0
+        if is_kept.sum() != is_kept.numel():
+            errors = errors * is_kept[:, None]
+        penalty = errors.abs().sum()
+        penalty /= errors.numel()
+        return errors.sum() / x.size(0) + penalty / 2
+
+    model, labels = Net(forward), iter([torch.ones(9), torch.arange(9) % 2, (torch.arange(9) < 3).long()])
+    return train(model, lambda x, _: model(x, next(labels).long()), rows=[9] * 3)
+
+
 def loss_kept_in_an_attribute():
     def forward(self, x):
         hidden = self.first(x)

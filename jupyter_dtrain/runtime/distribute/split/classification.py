@@ -42,7 +42,7 @@ def _classify(
 
 def _combines_rows(whole: Any, *parts: Any) -> bool:
     """Tells whether a reduction's input changes its shape with the rows, and its output does not."""
-    is_other_input = any(part[0] != whole[0] for part in parts) or not whole[0].numel()
+    is_other_input = any(part[0] != whole[0] for part in parts) or 0 in whole[0]
     return is_other_input and all(part[1] == whole[1] for part in parts)
 
 

@@ -116,7 +116,7 @@ def use_of(func: Any) -> Hashable:
 def keep_mask_tests_local(masking_utils: Any) -> None:
     """Hides the test by which transformers skips an attention mask that masks nothing.
 
-    A rank may do that for its own rows. And the test, `sum() == numel()`, is wrong with all ranks' sum.
+    A rank may do that for its own rows, which spares two exchanges.
     """
     original: Any = getattr(masking_utils, "fast_all", None)
 
@@ -139,7 +139,7 @@ def _form(args: Any, kwargs: dict[str, Any]) -> Hashable:
     dims = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
     if isinstance(dims, (tuple, list)):
         return args[0].ndim, tuple(dims)
-    return args[0].ndim, dims if type(dims) is int else None
+    return args[0].ndim, dims if type(dims) is int and args[0].ndim else None
 
 
 def _calling_code() -> Hashable:

@@ -21,6 +21,8 @@ def is_reduction(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return False
     if compute is _batch_norm:
         return bool(kwargs["training"])
+    if compute is _against_count:
+        return args[0].ndim == 0 and len(args) == 2 and type(args[1]) in (int, float)
     return compute not in (_loss, _class_loss) or reduction_of(kwargs) != "none"
 
 
@@ -34,11 +36,13 @@ def over_all_ranks(total: Total, func: Any, args: Any, kwargs: dict[str, Any]) -
     return FUNCTIONS[func](total, func, *args, **kwargs)
 
 
-def combined_shape(func: Any, tensor: Any, result: Any) -> Any:
-    """Returns the shape of what a reduction has made of `tensor`."""
+def shapes_of(func: Any, args: Any, result: Any) -> tuple[Any, Any]:
+    """Returns the shape of what a reduction has combined, and of what it has made of that."""
+    if FUNCTIONS[func] is _against_count:
+        return (str(args[1]),), ()  # as text, since a size of 0 would mean that nothing was combined
     if func is F.batch_norm:
-        return tensor.shape[1]
-    return () if FUNCTIONS[func] is _longest else result.shape
+        return args[0].shape, args[0].shape[1]
+    return args[0].shape, () if FUNCTIONS[func] is _longest else result.shape
 
 
 def reduction_of(kwargs: dict[str, Any]) -> Any:
@@ -52,6 +56,12 @@ def reduction_of(kwargs: dict[str, Any]) -> Any:
 
 def _sum(total: Total, func: Any, *args: Any, **kwargs: Any) -> Any:
     return total(func(*args, **kwargs))
+
+
+def _against_count(total: Total, func: Any, tensor: Any, count: float, **kwargs: Any) -> Any:
+    """Divides by, or compares with, a number that adds up over the ranks, such as `len(x)` or `numel()`."""
+    result = func(tensor, total(tensor.new_full((), count, dtype=torch.float64)), **kwargs)
+    return result.to(torch.result_type(tensor, 1.0)) if result.is_floating_point() else result
 
 
 def _any(total: Total, func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -200,6 +210,10 @@ _OF_TENSORS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("var", "std"), _variance),
     "mean": _mean,
 }
+_WITH_A_NUMBER = (
+    *("div", "div_", "__truediv__", "__itruediv__"),
+    *(form.format(name) for name in ("eq", "ne", "lt", "le", "gt", "ge") for form in ("{}", "__{}__")),
+)
 _LOSSES = [name for name in dir(F) if name.endswith("_loss") or name.startswith(("binary_cross", "kl_div"))]
 # A call that combines its rows with one of these runs whole, even if only a branch depends on the result.
 _OTHERS = (
@@ -215,6 +229,8 @@ FUNCTIONS: dict[Any, Any] = {
     },
     **{getattr(owner, name): how for name, how in _OF_TENSORS.items() for owner in (torch, torch.Tensor)},
     **{getattr(F, name): _loss for name in _LOSSES},
+    **{getattr(torch.Tensor, name): _against_count for name in _WITH_A_NUMBER},
+    torch.div: _against_count,
     F.cross_entropy: _class_loss,
     F.nll_loss: _class_loss,
     F.batch_norm: _batch_norm,

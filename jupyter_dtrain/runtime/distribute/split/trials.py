@@ -137,8 +137,7 @@ class Trial(TorchFunctionMode):  # type: ignore[misc]
             result = reductions.over_all_ranks(lambda own: own * 2, func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        shape = reductions.combined_shape(func, args[0], _first(result))
-        self.reductions[operation].append((args[0].shape, shape))
+        self.reductions[operation].append(reductions.shapes_of(func, args, _first(result)))
         return result
 
 

@@ -13,7 +13,8 @@ SPLIT = """
     flattened_output_that_starts_at_zero counters_that_are_hard_to_find gradients_of_a_hidden_layer
     jacobian_in_one_pass record_that_begins_later models_of_several_folds
     fewer_rows_than_ranks batch_norm_on_images statistics_by_hand own_loss_with_ignored_labels
-    own_masked_mean_and_a_penalty loss_kept_in_an_attribute features_from_a_hook recurrent_with_time_first
+    own_masked_mean_and_a_penalty own_sum_set_against_the_number_of_rows
+    loss_kept_in_an_attribute features_from_a_hook recurrent_with_time_first
     hidden_state_in_an_attribute packed_sequences square_mask_as_large_as_the_batch gradient_penalty
     derivatives_by_inputs_and_parameters experts_that_some_ranks_skip checkpointed_activations several_buckets
     unpacked_to_the_longest_row bags_with_offsets batch_size_in_an_attribute any_and_all_of_the_batch
