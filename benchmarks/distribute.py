@@ -69,7 +69,8 @@ for step, (x, y) in zip(range(-5, steps), batches):
     optimiser.zero_grad()
     loss.backward()
     optimiser.step()
-print("figures", steps / (time.perf_counter() - start), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+rate, usage = steps / (time.perf_counter() - start), resource.getrusage(resource.RUSAGE_SELF)
+print(f"figures {rate} {usage.ru_maxrss} KiB")  # in one write, since two ranks share the output
 """
 # Gloo's threads would outlive the group, and may abort Python's exit.
 END_BY_HAND = "torch.distributed.barrier(); import os, sys; sys.stdout.flush(); os._exit(0)"
