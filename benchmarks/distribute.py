@@ -25,7 +25,7 @@ model = nn.Sequential(
     nn.Conv2d(3, 32, 3), {norm}(32), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 64, 3), {norm}(64), nn.ReLU(),
     nn.MaxPool2d(2), nn.Flatten(), nn.Linear(64 * 6 * 6, 128), nn.ReLU(), nn.Linear(128, 10),
 )
-data, batch_size, steps = TensorDataset(torch.randn(4096, 3, 32, 32), torch.randint(10, (4096,))), 128, 120
+data, batch_size, steps = TensorDataset(torch.randn(4096, 3, 32, 32), torch.randint(10, (4096,))), 128, 200
 """
 LANGUAGE_MODEL = """
 class LanguageModel(nn.Module):
@@ -42,15 +42,15 @@ model, tokens = LanguageModel(), torch.randint(32_000, (512, 65))
 data, batch_size, steps = TensorDataset(tokens[:, :-1], tokens[:, 1:].contiguous()), 16, 20
 """
 SLOW_LOADER = """
-class Decoded(Dataset):
+class Images(Dataset):
     def __len__(self):
         return 4096
 
     def __getitem__(self, index):
-        image = F.avg_pool2d(torch.linspace(0, index, 3 * 256 * 256).view(3, 256, 256).sin(), 8)
-        return image, index % 10
+        {work}
+        return torch.full((3, 32, 32), index / 4096), index % 10
 
-model, data, batch_size, steps = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), Decoded(), 64, 60
+model, data, batch_size, steps = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), Images(), 64, 30
 """
 PLAIN = "loader = DataLoader(data, batch_size, shuffle=True)"
 BY_HAND = """
@@ -79,6 +79,10 @@ MODELS = {
     "a CNN": CNN.format(norm="nn.Identity"),
     "the CNN with batch norm": CNN.format(norm="nn.BatchNorm2d"),
     "a language model": LANGUAGE_MODEL,
+}
+LOADERS = {  # each takes about 2 ms for a sample, as decoding a photograph does
+    "a loader that computes": SLOW_LOADER.format(work="sum(range(100_000))"),
+    "a loader that waits": SLOW_LOADER.format(work="time.sleep(0.002)"),
 }
 
 
@@ -117,11 +121,11 @@ def beside_ddp(run: Callable[[str], str], name: str, rounds: int) -> bool:
     return report("  its peak memory", figures, "≤ 1.2 ×", peak <= 1.2 * their_peak) and is_fast
 
 
-def beside_one_rank(run: Callable[[str], str], rounds: int) -> bool:
-    ways = (lambda: with_dtrain(run, SLOW_LOADER, 2), lambda: with_dtrain(run, SLOW_LOADER, 1))
+def beside_one_rank(run: Callable[[str], str], name: str, rounds: int) -> bool:
+    ways = (lambda: with_dtrain(run, LOADERS[name], 2), lambda: with_dtrain(run, LOADERS[name], 1))
     (two, _), (one, _) = in_turns(rounds, *ways)
     figures = f"{two:.1f} steps/s = {two / one:.2f} × one rank ({one:.1f})"
-    return report("a slow loader", figures, "≥ 1.6 ×", two >= 1.6 * one)
+    return report(name, figures, "≥ 1.6 ×", two >= 1.6 * one)
 
 
 def main(rounds: str = "3") -> int:
@@ -129,7 +133,8 @@ def main(rounds: str = "3") -> int:
     with scratch(), kernel() as run:
         run("%load_ext jupyter_dtrain")
         met = [beside_ddp(run, name, int(rounds)) for name in MODELS]
-        return [*met, beside_one_rank(run, int(rounds))].count(False)
+        met += [beside_one_rank(run, name, int(rounds)) for name in LOADERS]
+        return met.count(False)
 
 
 if __name__ == "__main__":

@@ -83,6 +83,13 @@ def batch_norm_on_images():
         return result, model.eval()(torch.randn(9, 1, 2, 2))
 
 
+def batch_norm_on_large_images():
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(162, 3))
+    return train(
+        model, lambda x, y: F.cross_entropy(model(torch.randn(len(x), 1, 11, 11) * y.view(-1, 1, 1, 1)), y)
+    )
+
+
 def statistics_by_hand():
     def forward(self, x):
         hidden = self.first(x)

@@ -83,7 +83,7 @@ class Group:
     def reduce(self, own: Any, is_maximum: bool = False) -> Any:
         """Returns the sum, or else the maximum, of the ranks' tensors."""
         if own.is_cpu and own.numel():
-            is_small = own.numel() * own.element_size() <= self._room
+            is_small = self.is_relayed(own)
             parts = self.exchange_bytes(f"adds up {own.numel()} numbers", to_bytes(own) if is_small else b"")
             if is_small:
                 stacked = _from_bytes(b"".join(parts), own.dtype).view(self.size, *own.shape)
@@ -93,6 +93,10 @@ class Group:
             [result], dist.ReduceOp.MAX if is_maximum else dist.ReduceOp.SUM
         ).wait()
         return result
+
+    def is_relayed(self, tensor: Any) -> bool:
+        """Tells whether a tensor is small enough for the relay, which is faster for it than a backend."""
+        return bool(tensor.is_cpu and tensor.numel() * tensor.element_size() <= self._room)
 
     def start_sum(self, tensor: Any) -> Any:
         """Starts to add up a contiguous tensor over the ranks, in place. The result has a `wait` method."""

@@ -54,7 +54,7 @@ class GradientAverager:
 
     def finish(self) -> None:
         for bucket in self._buckets[self._started :]:
-            bucket.start()
+            bucket.start(is_alone=len(self._buckets) == 1)
         self._started, self._arrived, self.has_finished = 0, None, True
         for bucket in self._buckets:
             bucket.finish()
@@ -91,7 +91,7 @@ class _Bucket:
         self._work: Any = None
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
-    def start(self) -> None:
+    def start(self, is_alone: bool = False) -> None:
         group = world("gradients")
         self._flags.fill_(1)
         for index, (parameter, place) in enumerate(zip(self.parameters, self._places)):
@@ -100,11 +100,15 @@ class _Bucket:
                 self._flags[index] = 0
             else:
                 torch.div(parameter.grad, group.size, out=place)
-        self._work = group.start_sum(self._memory)
+        if is_alone and world().is_relayed(self._memory):  # all ranks are here, and nothing can overlap
+            self._memory.copy_(world().reduce(self._memory))
+        else:
+            self._work = group.start_sum(self._memory)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def finish(self) -> None:
-        self._work.wait()
+        if self._work:
+            self._work.wait()
         if any(each.grad is None for each in self.parameters):  # only then, as reading waits for a GPU
             for parameter, flag in zip(self.parameters, self._flags.tolist()):
                 if flag and parameter.grad is None:

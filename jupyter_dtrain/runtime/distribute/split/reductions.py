@@ -5,6 +5,7 @@ Each function takes `total`, which combines the ranks' parts, then the torch fun
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ import torch
 import torch.nn.functional as F
 
 Total = Callable[..., Any]
+
+_LARGE_AREA = 64  # elements of a row's channel; from here on, the CPU's group norm beats its batch norm
 
 
 def is_reduction(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -160,13 +163,22 @@ def _by_channel(vector: Any, x: Any) -> Any:
 
 
 class _Moments(torch.autograd.Function):  # type: ignore[misc]
-    """Computes each channel's mean and variance with batch norm's own kernel, which is the fastest."""
+    """Computes each channel's mean and variance, with the kernels of torch's norms, which are the fastest."""
 
     @staticmethod
     def forward(ctx: Any, x: Any) -> Any:
-        exact = x.to(torch.promote_types(x.dtype, torch.float32))
-        zeros = exact.new_zeros(x.shape[1])
-        mean, var = torch.batch_norm_update_stats(exact, None, None, 0) if x.numel() else (zeros, zeros + 0)
+        exact, channels = x.to(torch.promote_types(x.dtype, torch.float32)), x.shape[1]
+        area = math.prod(x.shape[2:])
+        if not x.numel():
+            mean, var = exact.new_zeros(channels), exact.new_zeros(channels)
+        elif x.is_cpu and area >= _LARGE_AREA and x.is_contiguous():
+            _, means, inverses = torch.native_group_norm(
+                exact, None, None, len(x), channels, area, channels, 0
+            )
+            between, mean = torch.var_mean(means, 0, unbiased=False)
+            var = between + inverses.pow(-2).mean(0)
+        else:
+            mean, var = torch.batch_norm_update_stats(exact, None, None, 0)
         ctx.save_for_backward(x, mean)
         return mean, var
 
@@ -174,8 +186,12 @@ class _Moments(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, of_mean: Any, of_var: Any) -> Any:
         x, mean = ctx.saved_tensors
         count = max(1, x.numel() // x.shape[1])
-        slope = 2 * of_var / count
-        return (x * _by_channel(slope, x)).add_(_by_channel(of_mean / count - slope * mean, x)).to(x.dtype)
+        slope, offset = 2 * of_var / count, of_mean / count
+        if torch.is_grad_enabled() or not x.numel():
+            return ((x - _by_channel(mean, x)) * _by_channel(slope, x) + _by_channel(offset, x)).to(x.dtype)
+        return torch.batch_norm(
+            x, slope, offset, mean, torch.zeros_like(mean), False, 0, 1, False
+        )  # the same
 
 
 class _Normalise(torch.autograd.Function):  # type: ignore[misc]

@@ -12,7 +12,8 @@ SPLIT = """
     backward_pass_that_fails_and_is_repeated argument_that_is_used_only_later branch_on_the_largest_value
     flattened_output_that_starts_at_zero counters_that_are_hard_to_find gradients_of_a_hidden_layer
     jacobian_in_one_pass record_that_begins_later models_of_several_folds
-    fewer_rows_than_ranks batch_norm_on_images statistics_by_hand own_loss_with_ignored_labels
+    fewer_rows_than_ranks batch_norm_on_images batch_norm_on_large_images
+    statistics_by_hand own_loss_with_ignored_labels
     own_masked_mean_and_a_penalty own_sum_set_against_the_number_of_rows
     loss_kept_in_an_attribute features_from_a_hook recurrent_with_time_first
     hidden_state_in_an_attribute packed_sequences square_mask_as_large_as_the_batch gradient_penalty
