@@ -3,6 +3,7 @@
 The two take turns, and the median of each is reported. Usage: python -m benchmarks.distribute [ROUNDS]
 """
 
+import functools
 import os
 import re
 import subprocess
@@ -80,7 +81,7 @@ MODELS = {
     "the CNN with batch norm": CNN.format(norm="nn.BatchNorm2d"),
     "a language model": LANGUAGE_MODEL,
 }
-LOADERS = {  # each takes about 2 ms for a sample, as decoding a photograph does
+LOADERS = {  # each takes 1 or 2 ms for a sample, as decoding a photograph does
     "a loader that computes": SLOW_LOADER.format(work="sum(range(100_000))"),
     "a loader that waits": SLOW_LOADER.format(work="time.sleep(0.002)"),
 }
@@ -122,9 +123,9 @@ def beside_ddp(run: Callable[[str], str], name: str, rounds: int) -> bool:
 
 
 def beside_one_rank(run: Callable[[str], str], name: str, rounds: int) -> bool:
-    ways = (lambda: with_dtrain(run, LOADERS[name], 2), lambda: with_dtrain(run, LOADERS[name], 1))
-    (two, _), (one, _) = in_turns(rounds, *ways)
-    figures = f"{two:.1f} steps/s = {two / one:.2f} × one rank ({one:.1f})"
+    ours = [functools.partial(with_dtrain, run, LOADERS[name], procs) for procs in (2, 1)]
+    (two, _), (one, _), (ddp, _) = in_turns(rounds, *ours, lambda: with_torchrun(LOADERS[name]))
+    figures = f"{two:.1f} steps/s = {two / one:.2f} × one rank ({one:.1f}), where DDP has {ddp / one:.2f} ×"
     return report(name, figures, "≥ 1.6 ×", two >= 1.6 * one)
 
 

@@ -642,6 +642,10 @@ def error_for_one_row_that_the_loop_catches():
     return train(model, loss_of)
 
 
+def mixing_by_sorted_random_numbers():
+    return train(Net(lambda self, x: self.last(self.first(x + x[torch.rand(len(x)).argsort()]))))
+
+
 def positions_by_row():
     return train(Net(lambda self, x: self.last(self.first(x) + torch.arange(len(x))[:, None] / 9)))
 

@@ -190,6 +190,12 @@ class _Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             values = {**named, **{name: others[name] for name in others.keys() & named.keys()}}
             return func(*list(values.values())[: len(args)], **{name: values[name] for name in kwargs})
 
+        if (
+            func.overloadpacket.__name__ in ("sort", "topk")
+            and args[0].numel() > 1
+            and (args[0] == _CONSTANT).all()
+        ):
+            return run(self=_shuffled_like(args[0], named.get("dim", -1)))
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         if False in (named.get("train"), named.get("training")) or "dropout_state" in func.__name__:
             return run()
@@ -223,6 +229,13 @@ class _Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             return first.fill_(1)
         is_whole = name.startswith(("randint", "random")) or not first.is_floating_point()
         return first.fill_(named.get("low", named.get("from", 0)) if is_whole else _CONSTANT)
+
+
+def _shuffled_like(constants: Any, dim: int) -> Any:
+    """Returns numbers that are out of order along `dim`. Sorting constants would hide a shuffle of rows."""
+    size = constants.shape[dim]
+    ramp = torch.linspace(0, _CONSTANT, size, dtype=constants.dtype, device=constants.device).roll(1)
+    return (constants.movedim(dim, -1) * 0 + ramp).movedim(-1, dim).contiguous()
 
 
 def _first(result: Any) -> Any:

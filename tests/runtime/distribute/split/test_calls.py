@@ -41,6 +41,7 @@ WHOLE = {
     "reductions_that_some_ranks_skip": "combines its rows only for some of them",
     "reduction_that_a_rank_skips_later": "rows",  # the words depend on whether a check picks the odd row
     "error_for_one_row_that_the_loop_catches": "IndexError",
+    "mixing_by_sorted_random_numbers": "depends on the other rows",
     "positions_by_row": "depends on the other rows",
     "divided_by_the_number_of_rows": "or on their number",
     "batch_size_as_a_literal": "it fails on a part of the batch (RuntimeError: shape '[8, 4]' is invalid",
