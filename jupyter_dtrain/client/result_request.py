@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from typing import Any
 
@@ -15,19 +16,26 @@ from .job_handle import JobHandle
 _ALL = "all"
 
 
+def _number_of(rank: Any) -> int:
+    with contextlib.suppress(TypeError):  # an array has `__index__` too
+        if not isinstance(rank, bool):
+            return operator.index(rank)
+    raise DTrainError(f'rank={rank!r}: expected the number of a rank, or "all".')
+
+
 class ResultRequest:
     def __init__(self, handle: JobHandle, name: str | None, rank: Any) -> None:
         """Raises at once if the job can't have these results, so that nobody waits for it in vain."""
+        if not isinstance(name, str | None):
+            raise DTrainError(f"name={name!r}: expected the name of one variable. Give a rank as rank=N.")
         record = handle.folder.record
         self._handle, self._name = handle, name or (RETURNED if record.returns else None)
         self._names = record.pull if self._name is None else (self._name,)
         self._is_all = isinstance(rank, str) and rank == _ALL
         if self._is_all:
             self._ranks = list(range(handle.folder.launch.world_size))
-        elif isinstance(rank, bool) or not hasattr(rank, "__index__"):
-            raise DTrainError(f'rank={rank!r}: expected the number of a rank, or "all".')
         else:
-            self._ranks = [operator.index(rank)]
+            self._ranks = [_number_of(rank)]
             handle.check_rank(*self._ranks)
         is_kept = self._names and {*self._names} <= {*record.pull, *[RETURNED] * record.returns}
         if any(self._ranks) and not is_kept:

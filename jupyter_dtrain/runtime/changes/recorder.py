@@ -128,7 +128,15 @@ class Recorder:
         if set(self._manifest["pull"]) <= {RETURNED} and pulled.get(RETURNED) is None:  # nothing to keep
             return
         save.folder.mkdir(parents=True, exist_ok=True)
-        self._finish(save, self._save_values(save, pulled))
+        try:
+            self._finish(save, self._save_values(save, pulled))
+        except Exception as error:  # as on a full disk; the job's own results are rank 0's, so it goes on
+            for path in list(save.folder.iterdir()):
+                path.unlink()
+            code = error.errno if isinstance(error, OSError) else None
+            cause = os.strerror(code) if code else type(error).__name__  # its message may hold a secret
+            problems = {name: f"`{name}` could not be saved ({cause})." for name in self._manifest["pull"]}
+            Summary(problems=problems, has_other_ranks=True).write(save.folder)
 
     def _finish(self, save: _Save, summary: Summary) -> None:
         missing = set(self._manifest["pull"]).difference(summary.assigned, summary.unchanged)

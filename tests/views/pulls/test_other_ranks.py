@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import jupyter_dtrain as dtrain
@@ -37,17 +38,24 @@ def test_what_a_rank_lacks_is_named(project, store, monkeypatch):
         leaky = {"key": os.environ["KEY"] * rank}
         if rank != 1: some = rank
         if rank == 2: os._exit(0)
+        if rank == 3:  # as on a full disk
+            import resource
+            some = os.urandom(1 << 20)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
     """
-    job = submit(code, procs=3, pull="leaky,some", secret="KEY")
+    job = submit(code, procs=4, pull="leaky,some", secret="KEY")
     for name, rank, cause in [
         ("rank", 1, "keep only what --pull names, .* `some`.*--pull rank"),
         ("soem", "all", "Did you mean `some`"),
-        ("some", 3, "has no rank 3. Its ranks are 0 to 2"),
+        ("some", 4, "has no rank 4. Its ranks are 0 to 3"),
         ("some", -1, "has no rank -1"),
         ("some", "1", 'expected the number of a rank, or "all"'),
+        ("some", np.arange(2), 'expected the number of a rank, or "all"'),
+        (1, 0, "expected the name of one variable. Give a rank as rank=N"),
         ("some", "all", "`some` was not defined on rank 1"),
         ("leaky", 1, r"On rank 1: `leaky\['key'\]` holds the secret KEY"),
         ("some", 2, "Rank 2 of job .* exited or was lost"),
+        ("some", 3, r"On rank 3: `some` could not be saved \(File too large\)"),
     ]:
         with pytest.raises(dtrain.DTrainError, match=cause):
             job.result(name, rank=rank)
