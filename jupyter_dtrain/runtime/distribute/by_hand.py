@@ -11,11 +11,12 @@ from . import generators, own_gpus, state
 
 
 def watch() -> None:
+    """Makes a call of `init_process_group` end distribution."""
     when_imported("torch.distributed", _watch_default_group)
 
 
 def take_over(what: str) -> None:
-    """Lets each rank go on by itself. `what` completes "The code …"."""
+    """Ends distribution, so that each rank goes on by itself. `what` completes "The code …"."""
     if state.is_in_step():  # elsewhere, the ranks would not all stop at the same line
         state.stop()
         own_gpus.show_all()

@@ -1,6 +1,6 @@
 """Tells from the stack whose code is calling, and whether all ranks make the call and so may wait in it.
 
-They don't when a library uses its own cache: one rank fills the cache, and the others find it filled.
+Not all ranks make the calls that fill a library's cache: one fills it, and the others find it filled.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ _MANAGERS = (
     *("datasets.builder", "huggingface_hub.file_download", "huggingface_hub._snapshot_download"),
     *("torch._dynamo", "torch._inductor", "torch.utils.cpp_extension", "wandb", "mlflow"),
 )
+# Modules that only forward a call, and so don't count as its caller.
 _PASS_THROUGH = (
     *(__name__, patching.__name__, f"{__package__}.effects"),
     *(f"{OUR_PACKAGE}.runtime.rank.ipython_stub", "IPython."),
@@ -48,6 +49,7 @@ def may_wait() -> bool:
 
 @contextlib.contextmanager
 def as_one_call() -> Iterator[None]:
+    """Marks a call that the ranks have agreed on, so that the calls inside it don't wait for them again."""
     _open_calls.append(None)
     try:
         yield
@@ -56,7 +58,10 @@ def as_one_call() -> Iterator[None]:
 
 
 def is_asked_for(place: str | None = None, *, by_any_library: bool = False) -> bool:
-    """Tells whether the user's code made the running call, itself or by giving `place` to a library."""
+    """Tells whether the user's code made the running call, itself or by giving the path `place` to a library.
+
+    With `by_any_library`, the library need not have been given the path.
+    """
     if not may_wait():
         return False
     library = None  # the outermost frame of a library
@@ -74,7 +79,7 @@ def is_asked_for(place: str | None = None, *, by_any_library: bool = False) -> b
 
 
 def is_interrupt() -> bool:
-    """Tells whether the running code was entered by a signal, a finaliser or an error of this rank alone."""
+    """Tells whether a signal, a finaliser or an error of this rank alone led to the running code."""
     error = sys.exc_info()[1]  # a `finally` that saves must not wait for a rank that is elsewhere, or gone
     if isinstance(error, (MemoryError, ConnectionError)) or type(error).__name__ in _FAILURES:
         return True

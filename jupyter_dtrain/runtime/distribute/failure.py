@@ -19,7 +19,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> Failure:
-        """Keeps as much of the error as can be pickled, and at least its message and a base class."""
+        """Returns as much of the error as can be pickled, and at least its message and a base class."""
         whole = _WithoutInit(type(error), error.args, vars(error))
         plain = (_WithoutInit(kind, (str(error),), {}) for kind in type(error).__mro__)
         forms = (error, whole, whole._replace(attributes={}), *plain)
@@ -29,6 +29,7 @@ class Failure(NamedTuple):
         return cls(next(filter(None, map(pickled, forms))), text)
 
     def error(self) -> Exception:
+        """Returns a copy of the exception, with the other rank's traceback attached."""
         error: Exception = pickle.loads(self.content)
         if hasattr(error, "add_note"):  # from Python 3.11; a note is shown last, where users look
             error.add_note(self.text)

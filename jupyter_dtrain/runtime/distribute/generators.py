@@ -16,6 +16,7 @@ _seeded: dict[str, Any] = {}  # by library: its generator's state, right after i
 
 
 def seed_alike() -> None:
+    """Gives the global generators of Python, NumPy and torch the same seeds on all the job's ranks."""
     # The port tells apart the runs of an export, which all have one id. A retry must repeat a random split.
     port = os.environ["MASTER_PORT"] if os.environ.get(RETRIES_VARIABLE, "0") == "0" else ""
     source = random.Random(f"{os.environ[JOB_VARIABLE]} {port}")
@@ -26,7 +27,7 @@ def seed_alike() -> None:
 
 
 def seed_apart() -> None:
-    """Gives fresh entropy to the generators that the code has surely not seeded, except on rank 0."""
+    """Reseeds at random, except on rank 0, each generator that the code has certainly not seeded."""
     if os.environ["DTRAIN_RANK"] == "0":
         return
     for library, _, state in list(generator_states()):

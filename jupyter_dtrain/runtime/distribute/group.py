@@ -18,11 +18,13 @@ from ...errors import DTrainError
 from ..protocol.rank_channel import NO_NCCL_VARIABLE
 from .relay import MessageRelay
 
-_MOST_RELAYED = 1 << 19  # bytes from all ranks together; more is sent by the backend, from its own memory
+_MOST_RELAYED = 1 << 19  # bytes from all ranks together; anything larger goes by Gloo or NCCL
 _NO_TIMEOUT = datetime.timedelta(days=20)  # the agents find a lost rank, and a step may take any time
 
 
 class OutOfStepError(DTrainError):
+    """Says that the ranks no longer run the same code on the same data."""
+
     def __init__(self, evidence: str) -> None:
         super().__init__(
             f"The ranks no longer run the same steps: {evidence}. Each rank runs the whole cell, so it must "
@@ -39,7 +41,7 @@ class Group:
         self.rank, self.size = (ranks.index(rank), len(ranks)) if ranks else (rank, size)
         self._name = name
         self._backends: dict[str, Any] = {}
-        self.transfers = 0  # of tensors; these name no purpose, so ranks that may be out of step compare this
+        self.transfers = 0  # by a backend; ranks compare the count, since these name no purpose
         self._room = _MOST_RELAYED // self.size
 
     def exchange(self, purpose: str, value: Any) -> list[Any]:
@@ -64,7 +66,10 @@ class Group:
         return [memoryview(each) for each in contents]
 
     def gather_into(self, places: Sequence[Any], own: Any, parts: Sequence[Any] | None = None) -> None:
-        """Copies each rank's tensor into its place, unless that is empty. `parts` may have their bytes."""
+        """Copies each rank's `own` tensor into that rank's item of `places`, unless the item is empty.
+
+        `parts` has the tensors' bytes, if the ranks have exchanged those already.
+        """
         if parts is None and own.is_cpu:
             is_small = max(each.numel() for each in places) * own.element_size() <= self._room
             purpose = f"gathers {sum(each.numel() for each in places)} numbers"
@@ -112,6 +117,7 @@ class Group:
         return dist.PrefixStore(f"dtrain/{self._name}/{user}", _job_store(*self._in_job))
 
     def _backend(self, device: Any) -> Any:
+        """Returns the Gloo or NCCL group for a device's tensors, and counts a transfer."""
         self.transfers += 1
         kind = "nccl" if _takes_nccl(device) else "gloo"
         if kind not in self._backends:
@@ -132,7 +138,7 @@ def world(name: str = "steps") -> Group:
 
 
 def to_bytes(tensor: Any) -> bytes:
-    """Returns the elements of a tensor on the CPU."""
+    """Returns the bytes of a CPU tensor's elements."""
     plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return ctypes.string_at(plain.data_ptr(), plain.numel() * plain.element_size())
 
@@ -147,6 +153,7 @@ def _takes_nccl(device: Any) -> bool:
 
 @functools.cache
 def _job_store(rank: int, size: int) -> Any:
+    """Returns the key-value store, served by rank 0, through which the ranks find each other."""
     # With `multi_tenant`, the code can still form a group of its own on this port.
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     # Where addresses have no names, as in many containers, torch warns of that, though nothing is wrong.

@@ -32,15 +32,15 @@ def _split_calls(_: object) -> None:
 
 
 def let_rank_0_fail_first(rank: int) -> None:
-    """Waits to be stopped after an error, which rank 0 is about to reach too.
+    """Delays the report of another rank's error, since rank 0 is about to raise the same one.
 
-    A report would stop rank 0 early, and only its output and variables are kept.
+    The report would stop rank 0 early, and only rank 0's output and variables are kept.
     """
     if rank and state.is_in_step():
         time.sleep(_SECONDS_FOR_RANK_0)
 
 
 def finish() -> None:
-    """Runs on every rank once the code has ended without an error, before the results are saved."""
+    """Ends distribution after the code has run without an error, and before the results are saved."""
     effects.finish()
     state.stop()

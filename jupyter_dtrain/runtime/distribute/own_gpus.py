@@ -13,6 +13,7 @@ _NOT_INITIALIZED = 3  # what the driver answers before CUDA has started
 
 
 def hide_others() -> None:
+    """Narrows `CUDA_VISIBLE_DEVICES` to this rank's share of the node's GPUs."""
     names = named_in(os.environ) or []
     local_rank, ranks = int(os.environ["DTRAIN_LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
     if not names:
@@ -33,7 +34,7 @@ def show_all() -> None:
 
 
 def _ignore_choices() -> None:
-    """Keeps the rank on its GPUs if the code sets the variable, as scripts do. It may still hide them all."""
+    """Ignores the code's own assignments to `CUDA_VISIBLE_DEVICES`, except one that hides all GPUs."""
     table = type(os.environ)
     original = table.__setitem__
 

@@ -35,9 +35,11 @@ class Call:
         return self
 
     def argument(self, index: int, name: str, default: Any = None) -> Any:
+        """Returns the argument that was given at position `index` or as `name`, or else `default`."""
         return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
 
     def replacing(self, index: int, name: str, value: object) -> Call:
+        """Returns a copy of the call, with `value` for the argument at position `index` or called `name`."""
         if index < len(self.args):
             return Call(self._function, (*self.args[:index], value, *self.args[index + 1 :]), self.kwargs)
         return Call(self._function, self.args, {**self.kwargs, name: value})
@@ -47,7 +49,10 @@ Handler = Callable[[Call], Any]
 
 
 def wrap(owner: Any, name: str, handler: Handler, *aliases: Any) -> None:
-    """Replaces the function, if this version has it, also in those `aliases` that have it under that name."""
+    """Sends each call of `owner.name` to `handler`, if this version of the library has that function.
+
+    `aliases` are other modules or classes that may hold the same function under the same name.
+    """
     if (original := getattr(owner, name, None)) is None:
         return
 
@@ -93,7 +98,7 @@ class Replacement:
 
 
 def _reduce_builtin(function: Any) -> Any:
-    """Reduces a built-in function, also one that a library took before its name led to a replacement."""
+    """Pickles a built-in function by name, even if that name now leads to its replacement."""
     name = _replaced.get(id(function))
     return (pkgutil.resolve_name, (name,)) if name else function.__reduce__()
 

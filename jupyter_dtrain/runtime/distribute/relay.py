@@ -20,7 +20,7 @@ _GREETING_SECONDS = 10
 
 
 class MessageRelay:
-    """Connects the ranks on creation. They find the first rank, and the key that it asks for, in `store`."""
+    """Connects a group's ranks to its first rank, whose address and key they read from `store`."""
 
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self._is_first = rank == 0
@@ -42,6 +42,7 @@ class MessageRelay:
 
 
 def _accept(store: Any, size: int) -> list[Connection]:
+    """Returns the first rank's connections to the others, in their order. Each must send the key."""
     key = os.urandom(_KEY_BYTES)
     connections: dict[int, Connection] = {}
     with listen_on_all_addresses(0) as listener:

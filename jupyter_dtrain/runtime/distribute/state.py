@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 
 
 class _State:
+    """Holds what decides whether the running code is in step."""
+
     thread: int | None = None  # the one thread that runs the same code on all ranks
     local_work: tuple[bool, ...] = ()  # for each open block, whether it can exchange
 
@@ -18,12 +20,13 @@ _on_stop: list[Callable[[], object]] = []
 
 
 def start() -> None:
+    """Marks the calling thread as the one that is in step. No thread of a forked child is."""
     _state.thread = threading.get_ident()
     os.register_at_fork(after_in_child=lambda: setattr(_state, "thread", None))
 
 
 def stop() -> None:
-    """Lets each rank go on by itself, as when the code turns out to know about ranks."""
+    """Runs the actions of `on_stop`, and then lets each rank go on by itself."""
     with local_work(can_exchange=True):
         while _on_stop:
             _on_stop.pop()()
@@ -31,6 +34,7 @@ def stop() -> None:
 
 
 def on_stop(action: Callable[[], object]) -> None:
+    """Registers an action for the end of distribution. The last one registered runs first."""
     _on_stop.append(action)
 
 
@@ -46,7 +50,10 @@ def can_exchange() -> bool:
 
 @contextlib.contextmanager
 def local_work(*, can_exchange: bool = False) -> Iterator[None]:
-    """Marks code that differs between ranks, such as loading one rank's samples."""
+    """Marks code that differs between ranks, such as loading one rank's samples.
+
+    `can_exchange` says that all ranks still make the same exchanges inside it.
+    """
     if _state.thread != threading.get_ident():
         yield
         return

@@ -41,7 +41,7 @@ _COPIES = {
 
 
 def start(*, ignores_ranks: bool = False) -> None:
-    """Runs in each rank, and in each Python that trains for it: a spawned rank, or a command's script."""
+    """Registers the adapters, in a rank or in a Python that it starts, such as a command's script."""
     rank_use.ignores_ranks = ignores_ranks
     for library, adapter in _ADAPTERS:
         for name in {library, _COPIES.get(library, library)}:

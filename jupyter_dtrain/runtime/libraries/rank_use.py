@@ -1,4 +1,5 @@
 """Holds what the submit found out about the code's use of ranks."""
 
-# Only a training library deals with ranks. False in a Python that a rank starts, whose code was not read.
+# True if the user's code leaves ranks to a training library. It is False in a Python that a rank starts,
+# since the submit has not read that code.
 ignores_ranks = False

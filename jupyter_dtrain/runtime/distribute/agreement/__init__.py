@@ -1,1 +1,1 @@
-"""Gives all ranks the same answers from what differs between processes: entropy, clocks, disks, signals."""
+"""Makes seeds, clocks, the order of directories and the handling of SIGTERM the same on all ranks."""

@@ -51,6 +51,7 @@ def _replace_functions(module: Any) -> None:
 
 
 def _call(position: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function of `_FUNCTIONS`, and returns rank 0's answer unless a time was passed to it."""
     answer = function(*args, **kwargs)
     if is_compiling() or (len(args) > position and args[position] is not None):
         return answer
@@ -76,6 +77,7 @@ class _ClassMethod:
 
 
 def _agreed(answer: Any, caller: FrameType | None) -> Any:
+    """Returns rank 0's answer if the caller is the user's code on all ranks, and otherwise this rank's."""
     is_users = caller and callers.is_users_scope(caller.f_globals)
     return _exchange(answer) if is_users and state.is_in_step() and _all_ranks_reach(caller) else answer
 
@@ -84,7 +86,7 @@ def _all_ranks_reach(frame: FrameType | None) -> bool:
     """Tells whether no failure, interrupt or timed callback has led to this frame."""
     if not isinstance(sys.exc_info()[1], _EXPECTED) or callers.is_interrupt():
         return False
-    # A progress bar takes each item from the user's iterable, whatever the time.
+    # These two functions of a progress bar read the user's iterable, which they do on every rank.
     frames = (each for each in callers.stack(frame) if each.f_code.co_name not in ("__iter__", "track"))
     return not any(f"{callers.module_of(each)}.".startswith(_TIMED_CALLERS) for each in frames)
 

@@ -21,7 +21,7 @@ _HOLDERS = (("pathlib", "_NormalAccessor"), ("glob", "_StringGlobber"))
 
 
 class _SortedEntries:
-    """Replaces what `os.scandir` returns."""
+    """Iterates over a directory's entries by name, in place of what `os.scandir` returns."""
 
     def __init__(self, scandir: Callable[..., Any], path: Any) -> None:
         with scandir(path) as entries:
@@ -43,6 +43,7 @@ class _SortedEntries:
 
 
 def start() -> None:
+    """Sorts all listings on several machines. On one, it sorts the rank's own folder if that is needed."""
     has_one_node = os.environ.get("LOCAL_WORLD_SIZE") == os.environ["DTRAIN_WORLD_SIZE"]
     if not (has_one_node or os.environ["MASTER_ADDR"] == "127.0.0.1"):
         _sort(lambda path: True)
@@ -70,6 +71,8 @@ def _order_follows_creation(folder: Path) -> bool:
 
 
 def _sort(applies_to: Callable[[Any], bool]) -> None:
+    """Makes `os.listdir` and `os.scandir` sort the entries of each path that `applies_to` accepts."""
+
     def handle(sort: Callable[..., Any], function: Callable[..., Any], /, path: Any = None) -> Any:
         return sort(function, path) if applies_to("." if path is None else path) else function(path)
 

@@ -20,17 +20,19 @@ from ...system.module_locations import OUR_PACKAGE
 from .. import callers, state
 from ..patching import is_compiling, set_method
 
-_RANDOM = sys.modules["_random"].Random  # the base of `random.Random`
+_RANDOM = sys.modules["_random"].Random  # the base class of `random.Random`
 
 
 class _Seeds:
+    """Makes seeds from the job's key and the calling lines, so that all ranks get the same ones."""
+
     def __init__(self) -> None:
         self._key, self._process = random.getrandbits(128), os.getpid()
         self._counts: Counter[object] = Counter()
 
     def draw(self, bits: int) -> int | None:
         """Returns a seed that all ranks have, or None where this process needs one of its own."""
-        # `random` seeds a forked child before `state` hears of the fork.
+        # `random` seeds a forked child before the fork hook of `state` has run.
         if is_compiling() or not state.is_in_step() or os.getpid() != self._process:
             return None
         place = _place_of_call()

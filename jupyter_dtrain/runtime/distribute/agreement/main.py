@@ -1,4 +1,4 @@
-"""Starts each part of the agreement."""
+"""Starts the modules that make seeds, clocks, directories and SIGTERM the same on all ranks."""
 
 from __future__ import annotations
 

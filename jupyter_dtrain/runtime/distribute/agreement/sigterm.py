@@ -22,6 +22,8 @@ _LONGEST_WAIT = 2  # seconds for the next call of a model; the ranks are killed 
 
 
 class _Signals:
+    """Holds the user's handler, and counts the signals that this rank has received and handled."""
+
     handler: Any = None  # the user's latest
     process = thread = 0
     received = handled = 0  # a rank may handle a signal before it gets its own, or without ever getting one
@@ -53,6 +55,7 @@ def handle_together() -> None:
 
 
 def _set_handler(call: Call) -> Any:
+    """Handles `signal.signal`. It keeps the user's handler of SIGTERM, and installs ours in its place."""
     handler = call.argument(1, "handler")
     is_ours = str(getattr(handler, "__module__", "")).startswith(OUR_PACKAGE)  # the code puts ours back
     if call.argument(0, "signalnum") != signal.SIGTERM or not callable(handler) or is_ours:
@@ -65,10 +68,12 @@ def _set_handler(call: Call) -> Any:
 
 
 def _hide_ours(call: Call) -> Any:
+    """Makes a call that returns a handler, and returns the user's in place of ours."""
     return _signals.handler if (found := call()) is _on_sigterm else found
 
 
 def _on_sigterm(number: int, frame: FrameType | None) -> None:
+    """Delays the user's handler if a model was called recently, and otherwise runs it at once."""
     if not _signals.is_resent and os.getpid() == _signals.process:
         _signals.received += 1
         if _signals.received <= _signals.handled:
@@ -87,6 +92,7 @@ def _resend_later(count: int) -> None:
 
 
 def _resend(count: int) -> None:
+    """Signals the cell's thread to run the user's handler, unless it has handled `count` signals already."""
     if _signals.handled < count:
         _signals.handled, _signals.is_resent = count, True
         signal.pthread_kill(_signals.thread, signal.SIGTERM)

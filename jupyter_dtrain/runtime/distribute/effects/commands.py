@@ -34,10 +34,11 @@ def _wrap_torchvision(utils: Any) -> None:
 
 
 def _run(call: Call) -> Any:
+    """Runs a command once on each machine if the user's code asks for it, and otherwise on this rank."""
     if not callers.is_asked_for() or callers.is_interrupt():
         return call()
     command = call.args[0] if call.args else call.kwargs.get("args", call.kwargs.get("command"))
-    key = repr((command, call.kwargs.get("cwd"), os.getcwd()))  # each rank has its own temporary files
+    key = repr((command, call.kwargs.get("cwd"), os.getcwd()))  # ranks whose commands differ each run theirs
     return turns.once_on_machine(key, "runs a command", call)
 
 

@@ -33,6 +33,7 @@ _open_descriptor = os.open
 
 
 def start() -> None:
+    """Wraps the functions of Python's standard library that open or change files."""
     accessor = getattr(pathlib, "_NormalAccessor", None)  # before Python 3.11, it holds functions of `os`
     wrap(builtins, "open", _open, io, accessor)
     for module, name in (("tarfile", "bltn_open"), ("bz2", "_builtin_open")):
@@ -71,7 +72,10 @@ def turn_at(place: str, *, by_any_library: bool = False) -> Turn | None:
 
 
 def separate(place: str, *, keeps_content: bool) -> None:
-    """Ends the link between a file in the rank's own folder and the other ranks' files, before a write."""
+    """Replaces a hard link in the rank's own folder, so that a write does not change other ranks' files.
+
+    With `keeps_content`, a copy takes the link's place. Otherwise the link is only removed.
+    """
     if not (places.is_own(place) and os.access(place, os.W_OK)):
         return
     facts = os.stat(place)
@@ -93,7 +97,7 @@ def scratch_path(name: str) -> str:
 def private_path(turn: Turn, place: str, *, is_read: bool = False, is_kept: bool = False) -> Iterator[str]:
     """Yields the path that the other ranks open in place of a shared file, and removes it afterwards.
 
-    If the file `is_read`, that is a copy. If its content only `is_kept`, that is an empty file of its size.
+    With `is_read`, the path has a copy of the file. With only `is_kept`, it has as many zero bytes.
     """
     path = scratch_path("private")
     try:
@@ -113,6 +117,7 @@ def private_path(turn: Turn, place: str, *, is_read: bool = False, is_kept: bool
 
 
 def before_read(call: Call, index: int, name: str) -> Call:
+    """Returns a read as this rank must make it, after waiting for any rank that is writing the file."""
     if not (turns.has_open_writes() and callers.may_wait()):
         return _redirected(call, index, name)[0]
     call, place = located(call, index, name)
@@ -121,6 +126,7 @@ def before_read(call: Call, index: int, name: str) -> Call:
 
 
 def _redirected(call: Call, index: int, name: str) -> tuple[Call, str]:
+    """Returns the call and its path argument, with a path into another rank's folder moved to this one's."""
     given = call.argument(index, name)
     path = os.fsdecode(given) if isinstance(given, (str, bytes, os.PathLike)) else ""
     own = places.redirected(path)
@@ -128,6 +134,7 @@ def _redirected(call: Call, index: int, name: str) -> tuple[Call, str]:
 
 
 def _open(call: Call) -> Any:
+    """Handles `open`. One rank opens a shared file for writing, and the others get a private file."""
     mode = call.argument(1, "mode", "r")
     if not isinstance(mode, str) or mode in ("rb", "r") or set(mode).isdisjoint("wax+"):
         return before_read(call, 0, "file")()
@@ -144,6 +151,7 @@ def _open(call: Call) -> Any:
 
 
 def _open_by_flags(call: Call) -> Any:
+    """Handles `os.open`, as `_open` handles `open`."""
     flags = call.argument(1, "flags", 0)
     if not (isinstance(flags, int) and flags & _WRITES):
         return before_read(call, 0, "path")()
@@ -160,6 +168,7 @@ def _open_by_flags(call: Call) -> Any:
 
 
 def _change(call: Call, index: int = 0, name: str = "path") -> Any:
+    """Handles a call that changes the path in one of its arguments. One rank changes a shared path."""
     call, place = located(call, index, name, follows_link=False)
     if os.path.isdir(place) and index:  # a copy into a folder, which may be a link
         place = os.path.realpath(place)
@@ -173,6 +182,7 @@ def _truncate(call: Call) -> Any:
 
 
 def _link(call: Call) -> Any:
+    """Handles `os.link`, and notes the code's own hard link so that `separate` leaves it."""
     call, source = located(call, 0, "src")
     if callers.may_wait() and places.is_own(source) and os.path.exists(source):
         separate(source, keeps_content=True)
@@ -181,6 +191,7 @@ def _link(call: Call) -> Any:
 
 
 def _move(call: Call, enters_folders: bool = False) -> Any:
+    """Handles a rename or a move. If the target is shared, the other ranks only remove their own source."""
     call, source = located(call, 0, "src", follows_link=False)
     call, target = located(call, 1, "dst", follows_link=False)
     if enters_folders and os.path.isdir(target):

@@ -32,6 +32,7 @@ def finish() -> None:
 
 @state.local_work()
 def _stop_hiding_effects(log: int) -> None:
+    """Moves all of a node's ranks into one folder and shows their output, unless the code has finished."""
     node, own = places.node_folder, places.own_folder
     if _has_finished:
         return
@@ -57,6 +58,7 @@ def _use_node_folder() -> None:
 
 
 def _unmute(log: int) -> None:
+    """Tells the agent, through the descriptor `log`, to keep this rank's output from now on."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):  # the code has closed or replaced the stream
             stream.flush()

@@ -1,6 +1,7 @@
-"""Does what `files` does for the libraries that open files in native code.
+"""Does what `files` does, for the libraries that open files in native code.
 
-A rank's own folder keeps any writer apart. These are handled for shared paths, and for linked or large files.
+Most of their writes need nothing, since each rank has its own folder. The exceptions are shared paths, hard
+links and large files.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ _SAVERS = (
     ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase.save_pretrained", 1, "save_directory"),
     ("cv2", "imwrite", 0, "filename"),
 )
-_LARGE = 256 << 20  # bytes; no rank keeps a copy of a file of this size
+_LARGE = 256 << 20  # bytes; a file of this size is shared, and not copied for each rank
 
 _databases: dict[str, str] = {}  # this rank's copy of each shared database
 _numbers = itertools.count()
@@ -61,7 +62,7 @@ def _wrap_saver(function: str, index: int, name: str, module: Any) -> None:
 
 
 def _save_with_torch(call: Call) -> Any:
-    def pickle_only() -> None:  # all ranks must look at the tensors, which may gather them
+    def pickle_only() -> None:  # reading a lazy tensor gathers it, which takes all ranks
         with open(os.devnull, "wb") as nowhere:
             call.replacing(1, "f", nowhere)()
 
@@ -97,6 +98,7 @@ def _bytes_in(value: Any, depth: int = 0) -> int:
 
 
 def _open_hdf5(call: Call) -> Any:
+    """Handles `h5py.File`. One rank opens a shared file for writing, and the others get a private file."""
     mode = call.argument(2, "mode", "r")
     if mode in ("r", None):
         return files.before_read(call, 1, "name")()
@@ -125,6 +127,10 @@ def _wrap_memmap(numpy: Any) -> None:
 
 
 def _connect(call: Call) -> Any:
+    """Handles `sqlite3.connect`. One rank writes to a shared database, and the others to copies of it.
+
+    A large database is not copied, so the other ranks open it read-only.
+    """
     given = call.argument(0, "database")
     path, query = os.fsdecode(given) if isinstance(given, (str, bytes, os.PathLike)) else "", ""
     if path.startswith("file:") and call.argument(7, "uri"):
@@ -158,6 +164,7 @@ def _copy_database(place: str) -> None:
 
 
 def _at(call: Call, path: str, query: str) -> Call:
+    """Returns the call of `connect`, changed to open `path` with the URI parameters in `query`."""
     return call.replacing(0, "database", f"file:{urllib.parse.quote(path)}?{query}").replacing(7, "uri", True)
 
 

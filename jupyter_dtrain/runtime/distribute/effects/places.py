@@ -1,4 +1,7 @@
-"""Tells which folders are this rank's own, and which ranks share each path outside them."""
+"""Tells which folders are this rank's own, and which ranks share each path outside them.
+
+In this package, a `place` is an absolute path whose links are resolved.
+"""
 
 from __future__ import annotations
 
@@ -35,12 +38,13 @@ def world() -> Group:
 @functools.cache
 def machine() -> Group:
     """Returns the group of the ranks that see each other's files."""
-    # In the group of the steps, ranks that are out of step get an error. In another they would hang.
+    # Ranks that are out of step get an error in the main group, and would hang in another.
     ranks = list(_disks.nodes)
     return world() if len(ranks) == world().size else type(world())(f"machine-{ranks[0]}", ranks)
 
 
 def is_own(place: str) -> bool:
+    """Tells whether a resolved path is inside this rank's copy of the job's folders."""
     return place.startswith(_prefixes[own_folder])
 
 
@@ -50,11 +54,12 @@ def is_shared(place: str) -> bool:
 
 
 def sharers_of(place: str) -> Group:
+    """Returns the ranks that see one file at a path: all on a network disk, or else this machine's."""
     return world() if f"{place}/".startswith(_disks.mounts) else machine()
 
 
 def redirected(path: str) -> str:
-    """Returns the rank's own path for one into another rank's folder, which a command may have printed."""
+    """Returns `path`, moved into this rank's folder if it is in another's, as a command may print it."""
     if path.startswith("/") and is_repeating() and state.is_in_step():
         for folder, prefixes in _prefixes.items():
             if path.startswith(prefixes) and folder != own_folder:

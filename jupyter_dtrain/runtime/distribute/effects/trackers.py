@@ -1,4 +1,4 @@
-"""Keeps the ranks that repeat rank 0 from starting runs of their own in trackers, and from uploading."""
+"""Keeps ranks other than 0 from starting their own runs in trackers such as W&B, and from uploading."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ _HUB_CHANGES = ("create_", "upload_", "preupload_", "delete_", "update_")
 
 
 def start() -> None:
+    """Adapts each tracker when the code imports it, and turns trackers off on ranks other than 0."""
     for module, name in (("client", "MlflowClient"), ("_tracking_service.client", "TrackingServiceClient")):
         when_imported(f"mlflow.tracking.{module}", functools.partial(_wrap_mlflow, name))
     when_imported("mlflow.models.model", lambda module: wrap(module.Model, "log", _for_all_ranks))
@@ -45,7 +46,7 @@ def _restore(variables: dict[str, str | None]) -> None:
 
 
 def _disable(owner: Any, name: str, **switches: object) -> None:
-    """Gives the function these arguments, which take precedence over the code's own and over variables."""
+    """Passes `switches` to the function on ranks other than 0, overriding the code's own arguments."""
 
     def handler(call: Call) -> Any:
         call.kwargs.update(switches if is_repeating() else {})
@@ -55,6 +56,8 @@ def _disable(owner: Any, name: str, **switches: object) -> None:
 
 
 def _wrap_wandb(wandb: Any) -> None:
+    """Disables W&B on ranks other than 0, and has all ranks gather the lazy tensors that are logged."""
+
     def init(call: Call) -> Any:
         run: Any = call()
         if log := getattr(run, "log", None):  # a disabled run would read no tensor, and so gather none
@@ -102,6 +105,8 @@ def _wrap_tensorboard(module: Any) -> None:
 
 
 def _wrap_mlflow(class_name: str, module: Any) -> None:
+    """Makes only rank 0 call an MLflow client's methods, except for those that fetch files."""
+
     def connect(call: Call) -> Any:
         """Lets rank 0 go first, since the first client creates the store."""
         if not callers.may_wait():
@@ -121,6 +126,7 @@ def _wrap_mlflow(class_name: str, module: Any) -> None:
 
 
 def _wrap_hub(module: Any) -> None:
+    """Makes only rank 0 change anything on the Hugging Face Hub."""
     api = getattr(module, "api", None)
     for name in _methods_of(module.HfApi):
         if name.startswith(_HUB_CHANGES):
@@ -136,6 +142,7 @@ def _methods_of(cls: type) -> list[str]:
 
 
 def _on_rank_0(call: Call) -> Any:
+    """Makes the call on rank 0. The other ranks return None without waiting."""
     call = call.with_whole_tensors()
     if is_repeating():
         return None

@@ -1,4 +1,4 @@
-"""Lets one rank make a call for all that would make the same one, while the others wait for its outcome."""
+"""Lets one rank make a call on behalf of several, while the others wait for its outcome."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class Turn:
         self.is_mine = self.maker == group.rank
 
     def exchange(self, value: object = None) -> list[Any]:
+        """Returns every rank's `value`. In an interrupt, it returns at once with only the maker's own."""
         if not self._waits:
             return [value if self.is_mine else None]
         return self._group.exchange(self._purpose, value)
@@ -60,7 +61,7 @@ class Turn:
 def once_on_machine(
     key: str, purpose: str, call: Callable[[], Any], instead: Callable[[], Any] | None = None
 ) -> Any:
-    """Makes the call on one rank of this machine. The others then repeat what it did to its own folder."""
+    """Makes the call on one rank of this machine, and copies the changes to its folder into the others'."""
     own = places.own_folder
     turn = Turn(places.machine(), key.replace(f"{own}/", "\0"), purpose)
     with state.local_work():
@@ -85,7 +86,7 @@ def has_open_writes() -> bool:
 
 
 def wait_for_writer(place: str) -> None:
-    """Waits, before a read of a shared file, until the rank that writes it has got to this line too."""
+    """Waits, before a read of a shared file, until the rank that writes it has reached this line too."""
     if place in _open_writes and callers.is_asked_for(by_any_library=True) and not callers.is_interrupt():
         group = places.sharers_of(place)
         written = [name for name in _open_writes if places.sharers_of(name) is group]

@@ -72,6 +72,7 @@ class Snapshot:
         )
 
     def restore(self) -> None:
+        """Puts back what the recorded objects held when the snapshot was taken."""
         for holder, copy in self._copies:
             if _differs(holder, copy):
                 _refill(holder, copy)
@@ -82,6 +83,7 @@ class Snapshot:
             scope.pop(name, None) if value is _MISSING else scope.update({name: value})
 
     def _has_room(self, size: int) -> bool:
+        """Tells whether a copy of `size` bytes fits within the limit, and if so counts it."""
         fits = size <= self._room // 2  # so that one large value leaves room for the small ones
         self._room -= size * fits
         return fits
@@ -159,11 +161,15 @@ class Snapshot:
 
 
 class _Attributes(tuple[Any, ...]):
-    """Holds parts that are looked at first, however many they are."""
+    """Marks an object's parts as ones to look at first, however many they are."""
 
 
 @per_class
 def _visitor(cls: type) -> Callable[[Snapshot, Any, bool], tuple[Any, bool]]:
+    """Returns the method of `Snapshot` that records an instance of `cls`.
+
+    Each such method returns the instance's parts, and whether changes to those are to be recorded.
+    """
     if generator_states.is_generator(cls):
         return Snapshot._generator
     if issubclass(cls, type):
@@ -227,6 +233,7 @@ def _differs(holder: Any, copy: Any) -> bool:
 
 
 def _refill(holder: Any, copy: Any) -> None:
+    """Puts a copy from `_contents` back into its holder."""
     if isinstance(holder, CellType):
         holder.cell_contents = copy[0] if copy else None
     elif isinstance(holder, type):

@@ -22,13 +22,14 @@ def is_generator(cls: type) -> bool:
 
 
 def global_generators() -> list[Any]:
-    """Returns the global generators. One that is not in use yet is None, so that each keeps its place."""
+    """Returns the global generators. One that is not in use yet is None, so that each keeps its index."""
     numpy = sys.modules.get("numpy")  # its `random` is imported at first use, which may be within a share
     cuda = torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
     return [vars(random)["_inst"], torch.default_generator, numpy and numpy.random.mtrand._rand, cuda]
 
 
 def read(generator: Any) -> bytes:
+    """Returns a generator's state as bytes, which are empty for None."""
     if generator is None:
         return b""
     if isinstance(generator, torch.Generator):
@@ -41,6 +42,7 @@ def read(generator: Any) -> bytes:
 
 
 def write(generator: Any, state: bytes) -> None:
+    """Gives a generator the state that `read` has returned."""
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif isinstance(generator, random.Random):

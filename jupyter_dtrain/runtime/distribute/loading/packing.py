@@ -12,10 +12,11 @@ import torch
 
 
 def pack(value: Any, held: Set[int] | None = None) -> bytes:
-    """Returns bytes for `pickle.loads`, or none if a copy can't stand for the value.
+    """Returns bytes for `pickle.loads`, or empty bytes if a copy can't replace the value.
 
     `held` is given for samples that the kernel would not copy. It has the ids of the dataset's own objects,
-    which the code may change through the batch. Such samples must not need gradients either.
+    which the code may change through the batch. A value that refers to one, or that needs gradients, can't be
+    replaced.
     """
     stream = io.BytesIO()
     pickler = pickle.Pickler(stream, 5)

@@ -31,7 +31,7 @@ class _Share(NamedTuple):
 
     samples: list[Any]
     error: Exception | Failure | None  # a Failure if it comes from another rank
-    draws: dict[int, bytes]  # the new state of each generator that was used, by its place
+    draws: dict[int, bytes]  # the new state of each generator that was used, by its index
     generator_count: int
     seconds: float
     overhead: float  # the seconds that the batch before cost, beyond loading and exchanging
@@ -48,10 +48,11 @@ class _Batch:
         self._before = self._present = list(map(generator_states.read, self.generators))
 
     def load_share(self, rank: int, overhead: float = 0.0) -> _Share:
+        """Loads the rows that belong to `rank`. An error is returned in the share, and not raised."""
         count, size = len(self._indices), world().size
         part = self._indices[count * rank // size : count * (rank + 1) // size]
         self.set_states([])
-        if rank:  # with the indices in the key, a sequence of seeds can't fall into a cycle
+        if rank:  # with the indices in the key, the seeds of later batches can't repeat in a cycle
             key = rank, [index for index in self._indices if type(index) is int]
             for generator, before in zip(self.generators, self._before):
                 generator_states.fork(generator, before, key)
@@ -99,6 +100,7 @@ class _Sharing:
         self._generators: list[Any] = []  # those that only the thorough snapshot may find
 
     def load(self, dataset: Any, indices: Any) -> list[Any] | None:
+        """Returns a batch's samples, or None if torch is to load them as usual."""
         is_retrial = self._batches in _RETRIALS and not self._is_possible
         is_due = is_retrial or self._batches % _BETWEEN_TRIALS == 0
         self._batches += 1
@@ -111,6 +113,10 @@ class _Sharing:
         return None
 
     def _load_together(self, dataset: Any, indices: Any) -> list[Any] | None:
+        """Loads this rank's share, and returns all ranks' samples, or None if they can't be shared.
+
+        It also estimates the time saved, which decides whether the next batch is shared.
+        """
         started, is_trial = perf_counter(), not self._is_on
         snapshot = Snapshot(dataset, is_thorough=not self._is_possible)
         snapshot.gather_outputs()
@@ -146,6 +152,7 @@ class _Sharing:
 
 
 def _pack(share: _Share, snapshot: Snapshot, is_trial: bool) -> bytes:
+    """Returns a share's bytes, which are empty if the other ranks can't use a copy of it."""
     if isinstance(share.error, Exception):
         share = share._replace(error=Failure.of(share.error))
     content = packing.pack(share, snapshot.users_objects)

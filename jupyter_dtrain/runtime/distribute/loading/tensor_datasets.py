@@ -1,4 +1,4 @@
-"""Takes a batch from a TensorDataset with one indexing of each tensor, which is too fast to be shared."""
+"""Takes a batch from a TensorDataset by indexing each tensor once, which is faster than sharing the work."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ _UNSIGNED = (torch.uint8, torch.bool)  # `index_select` lacks the wider ones
 
 
 def can_select(dataset: Any, collate: Any) -> bool:
+    """Tells whether indexing the dataset's tensors gives the batch that `collate` would."""
     while type(dataset) is Subset:
         dataset = dataset.dataset
     is_plain = type(dataset) is TensorDataset and collate is default_collate
@@ -32,6 +33,7 @@ def select(dataset: Any, collate: Any, indices: Any) -> list[Any] | None:
 
 
 def _stacks_as_it_selects(tensor: Any) -> bool:
+    """Tells whether `index_select` gives the same tensor as stacking the rows would."""
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested:
         return False
     is_common = not tensor.is_quantized and (tensor.dtype.is_signed or tensor.dtype in _UNSIGNED)

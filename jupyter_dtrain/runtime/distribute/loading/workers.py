@@ -1,7 +1,7 @@
 """Shares the loading of a DataLoader that has workers: the ranks' workers load whole batches in turn.
 
 Every rank runs torch's own iterator over all batches, so that the sampler is asked as in the kernel. A worker
-skips the batches of other ranks. A stream can't be skipped through, so rank 0 reads it for all.
+skips the batches of other ranks. An `IterableDataset` can't skip any, so rank 0 reads it for all.
 """
 
 from __future__ import annotations
@@ -39,6 +39,7 @@ class _Worker:
         self._fetches = 0
 
     def __call__(self, number: int) -> None:
+        """Runs the user's `worker_init_fn`, and makes torch use this object as the worker's fetcher."""
         kinds, dataset = data._DatasetKind, data.get_worker_info().dataset
         create = kinds.create_fetcher
 
@@ -54,6 +55,7 @@ class _Worker:
         kinds.create_fetcher = staticmethod(create_fetcher)
 
     def fetch(self, indices: Any) -> _Task:
+        """Loads a batch if it is this rank's turn. It skips any other, unless loading changes the dataset."""
         is_own = self._turn % self._size == self._rank
         self._turn += 1
         if is_own:
@@ -66,7 +68,7 @@ class _Worker:
         return _Task(indices, [])
 
     def _load(self, indices: Any) -> Any:
-        """Returns a batch. If loading changes the dataset, as a counter does, no batch before is skipped."""
+        """Returns a batch. If loading changes the dataset, as a counter does, skipped batches go first."""
         snapshot = self._snapshot()
         if snapshot.has_iterator:
             self._catch_up()
@@ -82,11 +84,13 @@ class _Worker:
             self._skipped.clear()
 
     def _catch_up(self) -> None:
+        """Loads the skipped batches, only for the changes that this makes to the dataset."""
         while self._skipped:
             with suppress(Exception):  # the rank whose batch it is reports the error
                 self._fetcher.fetch(self._skipped.pop(0))
 
     def _snapshot(self) -> Snapshot:
+        """Returns a snapshot of the dataset. The first call also gives this rank its own random numbers."""
         snapshot = Snapshot(self._fetcher.dataset, self._fetcher.collate_fn, is_thorough=not self._is_forked)
         if self._rank and not self._is_forked:  # torch has seeded this worker alike on every rank
             generators = {
@@ -107,6 +111,7 @@ class _Receiver:
         self._unread = 0  # the batches of a stream that came from rank 0, and not from this rank's workers
 
     def next_batch(self, iterator: Any, from_workers: Callable[[], Any]) -> Any:
+        """Returns the next batch, from this rank's workers or from the rank that has loaded it."""
         if not iterator._num_yielded:  # persistent workers have begun another pass
             self._unread = 0
         if not state.is_in_step():
@@ -137,7 +142,7 @@ class _Receiver:
         return own[0] if own else _pinned(iterator, answers[0][0])
 
     def _load_alone(self, iterator: Any, from_workers: Callable[[], Any]) -> Any:
-        """Returns the next batch without an exchange, as a thread that prefetches needs it."""
+        """Returns the next batch without an exchange, for code that is not in step, such as a thread."""
         while self._unread:
             self._unread -= 1
             with suppress(Exception):  # the code has had this error from rank 0
@@ -151,6 +156,7 @@ class _Receiver:
 
 
 def patch(loaders: Any, iterators: Any) -> None:
+    """Patches torch's classes of loaders and of their iterators, so that the ranks' workers take turns."""
     get_iterator, next_data = loaders._get_iterator, iterators._next_data
     receivers: WeakKeyDictionary[Any, _Receiver] = WeakKeyDictionary()
 
@@ -185,7 +191,7 @@ def _taking_turns(loader: Any) -> Any:
 
 
 def _can_run_ahead(batches: Any) -> bool:
-    """Tells whether the code can't notice that a batch sampler is asked for its batches earlier."""
+    """Tells whether a batch sampler can be asked for its batches early, without the code noticing."""
     sampler: Any = batches.sampler if type(batches) is data.BatchSampler else None
     is_private = type(sampler) is data.RandomSampler and sampler.generator is None
     return is_private or type(sampler) is data.SequentialSampler

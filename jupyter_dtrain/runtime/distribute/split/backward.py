@@ -25,14 +25,18 @@ _GRAD_OPTIONS = (
 
 
 class _Passes:
+    """Holds the state of the running backward pass, and what earlier passes have left to later ones."""
+
     def __init__(self) -> None:
         self.count = 0
         self.is_running = self.may_start_early = self.has_nested = False
         self.reached: set[GradientAverager] = set()  # by the running pass
-        self.with_graph: dict[GradientAverager, int] = {}  # and the last pass that may use the graph
+        self.with_graph: dict[GradientAverager, int] = {}  # each with the last pass that may use its graph
         self.latest = -1  # the number of the averager of the latest call
         self.split_parameters = WeakIdKeyDictionary()
-        self.others = WeakIdKeyDictionary()  # by optimiser
+        self.others = (
+            WeakIdKeyDictionary()
+        )  # by optimiser: the averager of its parameters that no split call has
 
 
 _passes = _Passes()
@@ -68,6 +72,7 @@ def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
 
 
 def _reach(averager: GradientAverager, _: object) -> None:
+    """Notes that the running pass has reached an output of the averager's model."""
     if not _passes.is_running:
         raise DTrainError(
             "A backward pass through a split call must start in the cell's own thread and outside any model, "
@@ -82,6 +87,7 @@ def _reach(averager: GradientAverager, _: object) -> None:
 
 
 def _backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs `torch.autograd.backward`, and then averages the gradients of the models that it reached."""
     if not state.is_in_step():
         if _passes.is_running:
             note_nesting()
@@ -103,12 +109,13 @@ def _backward(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _average(reached: set[GradientAverager], has_graph: bool, purpose: str) -> None:
+    """Averages the gradients of each model that a pass may have reached, in the same order on all ranks."""
     # A pass through a gradient's graph need not reach the call's outputs. Buckets that some ranks have
     # started early come first.
     averagers = sorted(
         {*reached, *_passes.with_graph}, key=lambda it: (it.number != _passes.latest, it.number)
     )
-    # A bucket alone would wait for ever for a rank that has gone another way.
+    # Without this exchange, a bucket would wait for ever for a rank that has reached other models.
     if len(set(world().exchange(purpose, (world().transfers, *(each.number for each in averagers))))) > 1:
         raise OutOfStepError("their backward passes have reached different parts of the models")
     for averager in averagers:
@@ -117,6 +124,7 @@ def _average(reached: set[GradientAverager], has_graph: bool, purpose: str) -> N
 
 
 def _grad(original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs `torch.autograd.grad`, and returns the whole batch's gradients."""
     if not state.is_in_step() or torch._C._are_functorch_transforms_active():
         return original(outputs, inputs, *args, **kwargs)
     if type(inputs) is dict:
@@ -145,7 +153,7 @@ def _grad(original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -
 
 
 def _grad_in_turns(grad: Callable[..., Any], options: dict[str, Any]) -> tuple[Any, ...]:
-    """Derives for one of a batch of gradients at a time, since `vmap` can't pass through an exchange."""
+    """Handles `is_grads_batched` one gradient at a time, since `vmap` can't pass through an exchange."""
     given = options["grad_outputs"]
     batches = [given] if isinstance(given, torch.Tensor) else list(given)
     single = {**options, "is_grads_batched": False, "retain_graph": True}
@@ -185,11 +193,12 @@ def _run(
 
 
 def _is_split(value: Any) -> bool:
+    """Tells whether a value is a parameter of a model that has had a split call."""
     return isinstance(value, torch.Tensor) and value in _passes.split_parameters
 
 
 def _before_step(optimiser: Any, *_: object) -> None:
-    """Averages the gradients that no split call has. They differ only by rounding, but that would grow."""
+    """Averages the gradients of parameters outside split calls. Their rounding differs, and would add up."""
     if state.is_in_step() and progress.has_split():
         stepped = (each for group in optimiser.param_groups for each in group["params"])
         others = [each for each in stepped if each.grad is not None and not _is_split(each)]

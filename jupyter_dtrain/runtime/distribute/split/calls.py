@@ -1,4 +1,4 @@
-"""Takes over the outermost calls of modules, and decides for each whether it is split or runs whole."""
+"""Intercepts the outermost calls of modules, and decides for each whether it is split or runs whole."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _UNINITIALISED = "its first call creates its parameters"
 _TRACED = "it is being traced"
 _NO_ROWS = "it is given no tensor with rows"
 _FEW_ROWS = "it fails on the single row that a rank would get"
-# These usually hold only for a while, as for a last batch, a sample or a first call.
+# These reasons are usually temporary, as for a last batch, a sample or a first call.
 _PASSING = (
     _SINGLE_ROW,
     _UNINITIALISED,
@@ -43,6 +43,8 @@ _PASSING = (
 
 @dataclasses.dataclass
 class _Verdict:
+    """Holds the result of checking one kind of call, and when to check it again."""
+
     plan: Plan | None
     reason: str  # why there is no plan
     checked: int  # the number of the call at which it was reached
@@ -50,6 +52,7 @@ class _Verdict:
     coincidences: int = 0  # without a plan: sizes that were equal, and may have misled the check
 
     def holds_for(self, call: Call, first: int) -> bool:
+        """Tells whether the verdict applies to a call, which then needs no new check."""
         if self.due <= _calls.count:
             return False
         return (
@@ -60,6 +63,8 @@ class _Verdict:
 
 
 class _Calls:
+    """Holds what kind of call is running, and counts the calls so far."""
+
     original: Any = None  # torch's own `Module.__call__`
     is_inside = False  # of an outermost call
     is_in_whole = False  # of a call that runs whole, and whose parts may be split
@@ -70,6 +75,7 @@ _calls = _Calls()
 
 
 def patch() -> None:
+    """Replaces `Module.__call__`, and prepares backward passes, the compiler and checkpointing for splits."""
     original = _calls.original = torch.nn.Module.__call__
     outermost = compiling.uncompiled(_outermost)
 
@@ -88,6 +94,7 @@ def patch() -> None:
 
 
 def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a module's call as torch would."""
     if type(module) is torch.nn.TransformerEncoder and not (module.training or torch.compiler.is_compiling()):
         with torch._C.DisableTorchFunction():  # or it leaves its fast path, which zeroes the padding
             return _calls.original(module, *args, **kwargs)
@@ -95,6 +102,7 @@ def _forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _outermost(module: Any, args: Any, kwargs: dict[str, Any], compiler: Any) -> Any:
+    """Splits a call that is inside no other, or else runs it whole and reports why."""
     forward = functools.partial(compiling.compiled_by, compiler, _forward) if compiler else _forward
     if not state.is_in_step():
         return _forward(module, *args, **kwargs)
@@ -120,6 +128,7 @@ def _outermost(module: Any, args: Any, kwargs: dict[str, Any], compiler: Any) ->
 
 
 def _obstacle(call: Call) -> str:
+    """Returns a reason to run whole that needs no check, or "" if there is none."""
     if recomputation.is_around_calls():
         return "it is called from `torch.utils.checkpoint`. Move that inside the model"
     if torch._C._are_functorch_transforms_active():
@@ -169,6 +178,7 @@ def _try_to_split(call: Call) -> tuple[Any, str]:
 
 
 def _check(call: Call, first: int, attempt: int) -> _Verdict:
+    """Checks a call, and stores and returns the verdict on its kind. `first` is the index of its batch."""
     model = call.model
     drift.require_equal(f"the weights of `{model.name}`", model.parameters)
     found, earlier = _find_plan(call, attempt), model.kinds.get(_kind(call, first))
@@ -212,6 +222,7 @@ def _find_plan(call: Call, attempt: int) -> Plan | str:
 
 
 def _kind(call: Call, first: int) -> Hashable:
+    """Returns the key of a call's verdict: its kind, and whether a rank might get fewer than two rows."""
     return call.kind(), tuple([size < 2 * world().size for size in call.leaves[first].shape[:2]])
 
 
@@ -234,6 +245,7 @@ def _is_training(model: Model) -> bool:
 
 @contextlib.contextmanager
 def _setting(name: str) -> Iterator[None]:
+    """Sets the named flag of `_calls` for the length of a block."""
     old = getattr(_calls, name)
     setattr(_calls, name, True)
     try:

@@ -26,23 +26,21 @@ from .zeros import replaced, zeros_of
 KEEPS_MORE = "it keeps something new at every call"
 EQUAL_ROWS = "its rows are all equal, so that a check can't tell whether it mixes them"
 _FAILS = "it fails on a part of the batch"
-# What a trial on more rows may cost: the size of its largest tensor, and its number of kernels.
+# What a trial on more rows may cost: the size of its largest tensor, and the torch kernels it runs.
 _MOST_BYTES, _MOST_KERNELS = 16 << 20, 20_000
 _HALF_TYPES = {torch.float16, torch.bfloat16}
 
 
 class Evidence(enum.IntEnum):
-    """Says what a failed check shows about the earlier calls of its kind. The ranks go by the highest."""
+    """Says what a failed check shows about earlier calls of its kind. The highest of the ranks' counts."""
 
-    EARLIER_CALLS = 0  # they ran the same lines
+    EARLIER_CALLS = 0  # they ran the same lines, so they may have been wrong
     NONE = 1  # the model gives no finite numbers, or none at all
-    ONLY_THIS_CALL = (
-        2  # it takes a new path, which a split call would have shown, or rounding may be the cause
-    )
+    ONLY_THIS_CALL = 2  # it takes a new path, which a split call would have shown, or the cause is rounding
 
 
 class _FoundState(BaseException):
-    """Raised when a call sets something that was not yet known as the model's state."""
+    """Restarts a check when the call sets something that was not yet known as the model's state."""
 
 
 def find_plan(call: Call, ranks: int, attempt: int) -> Plan | str:
@@ -56,6 +54,7 @@ def find_plan(call: Call, ranks: int, attempt: int) -> Plan | str:
 
 
 def evidence_against(plan: Plan, call: Call, ranks: int) -> Evidence:
+    """Returns what a failed check of `call` shows about the earlier calls that were split by `plan`."""
     try:
         with state.local_work(can_exchange=True), _plain_precision(call):
             trial = _Check(call, plan.division, ranks, attempt=0).run_whole()
@@ -82,6 +81,7 @@ def describe(error: BaseException) -> str:
 
 
 def _search(call: Call, ranks: int, attempt: int) -> Plan | str:
+    """Returns the plan of the first division that passes its check, or else the likeliest reason."""
     first = plans.first_batch(call)
     reasons, errors = [], []
     for division in plans.divisions(call, first) if first is not None else ():
@@ -107,6 +107,8 @@ def _plan_for(call: Call, division: Division, ranks: int, attempt: int) -> Plan:
 
 
 class _Check:
+    """Checks whether one division of a call's inputs gives the same results as the whole call."""
+
     def __init__(self, call: Call, division: Division, ranks: int, attempt: int) -> None:
         self._call, self._division = call, division
         pairs = zip(call.leaves, division)
@@ -122,6 +124,7 @@ class _Check:
         self._sizes: list[float] = []  # of the whole's outputs
 
     def plan(self) -> Plan:
+        """Runs the trials and returns the plan, or raises `Unsplittable`."""
         whole = self._whole
         expected = self._derive(whole, self._rows)
         self._require_known_state()
@@ -142,7 +145,7 @@ class _Check:
         return Plan(self._division, outputs, self._treatment, checked, self._derived, changed, reads_values)
 
     def _look_further(self, part: Trial, comparison: Comparison, layouts: Sequence[Any]) -> None:
-        """Runs trials for what the first ones can miss. One on whose rows the model fails is passed over."""
+        """Runs trials for what the first ones can miss. It skips any in which the model raises an error."""
         with contextlib.suppress(Exception):
             self._exchange_a_row(part, comparison, layouts)
         part.leaves = []
@@ -153,10 +156,12 @@ class _Check:
                 self._repeat_a_row()
 
     def run_whole(self) -> Trial:
+        """Runs the forward pass on all the chosen rows, and returns that trial."""
         self._whole.run(self._call, self._inputs(self._rows))
         return self._whole
 
     def _require_known_state(self) -> None:
+        """Adds the entries that the call has set to the model's state, and restarts the check if any."""
         changes = self._whole.changes.values()
         new = [Entry(holder, key) for holder, keys in changes if isinstance(holder, dict) for key in keys]
         if new:
@@ -181,19 +186,19 @@ class _Check:
         return parts, gradients
 
     def _exchange_a_row(self, part: Trial, comparison: Comparison, layouts: Sequence[Any]) -> None:
-        """Requires that another second row changes no bit of the rest, which shows even faint mixing."""
+        """Requires that replacing one row changes no bit of the others' results, to show slight mixing."""
         rows = self._halves[1]
         other = self._replay([rows[0], self._rows[0], *rows[2:]], self._totals)
         if part.is_exact and other.kernels == part.kernels:
             kept = [0, *range(2, len(rows))]
             if not comparison.are_identical(part, other, layouts, kept):
                 other.leaves = []
-                again = self._replay(rows, self._totals)  # some of a GPU's kernels never repeat their bits
+                again = self._replay(rows, self._totals)  # some of a GPU's kernels are not deterministic
                 if comparison.are_identical(part, again, layouts, range(len(rows))):
                     raise Unsplittable(DEPENDS_ON_OTHER_ROWS)
 
     def _add_rows(self, kernels_per_row: int, comparison: Comparison, layouts: Sequence[Any]) -> None:
-        """Requires the same results among as many of the batch's rows as are cheap to run."""
+        """Requires that a part's rows give the same results in as large a batch as is cheap to run."""
         own, few = self._halves[1], len(self._rows)
         affordable = min(_MOST_BYTES * few // self._whole.largest, _MOST_KERNELS // max(1, kernels_per_row))
         rows = sorted({*range(min(self._batch_size, affordable)), *own})
@@ -210,14 +215,16 @@ class _Check:
         self._replay([self._rows[0]] * self._counts[1], self._totals)
 
     def _replay(self, rows: Sequence[int], totals: Totals) -> Trial:
+        """Runs the forward pass on some rows, with an earlier trial's totals for its reductions."""
         trial = Trial(self._treatment, Totals(totals))
         trial.run(self._call, self._inputs(rows))
         return trial
 
     def _derive(self, trial: Trial, rows: Sequence[int], by: Any = None, more: Any = ((), ())) -> list[Any]:
-        """Runs a trial. Returns the gradients of `by`, or else samples of the inputs' and the parameters'.
+        """Runs a trial and its backward pass, and returns samples of the inputs' and parameters' gradients.
 
-        `more` has tensors beside the outputs for the backward pass to start from, and their gradients.
+        If `by` has tensors, it returns their gradients instead. `more` has tensors beside the outputs for the
+        backward pass to start from, and their gradients.
         """
         inputs = self._inputs(rows)
         targets = [*inputs, *self._parameters] if by is None else by
@@ -242,6 +249,7 @@ class _Check:
         return list(map(derivation.sample, found, targets, self._dims))
 
     def _inputs(self, rows: Sequence[int]) -> list[Any]:
+        """Returns the call's inputs for some of its rows, detached from the code's autograd graph."""
         inputs = []
         for index, (leaf, dim) in enumerate(zip(self._call.leaves, self._division)):
             if isinstance(leaf, LazyTensor) and (index < self._call.argument_count or dim is not None):
@@ -258,7 +266,7 @@ class _Check:
 
 
 def _choose_rows(rows: int, count: int, attempt: int) -> list[int]:
-    """Returns rows in their order, which a packed sequence needs, and from all over the batch."""
+    """Returns `count` indices from all over the batch, in ascending order as a packed sequence needs."""
     if attempt and rows >= count:
         return sorted(random.Random(attempt).sample(range(rows), count))
     return [round(index * (rows - 1) / (count - 1)) for index in range(count)]
@@ -266,7 +274,7 @@ def _choose_rows(rows: int, count: int, attempt: int) -> list[int]:
 
 @contextlib.contextmanager
 def _plain_precision(call: Call) -> Iterator[None]:
-    """Turns off inference mode, and for less rounding cuDNN's TF32 and any autocast that isn't needed."""
+    """Turns off inference mode. To reduce rounding, it also turns off TF32 and autocast where it can."""
     tensors = [each for each in (*call.leaves, *call.model.parameters) if isinstance(each, torch.Tensor)]
     is_needed = any(each.dtype in _HALF_TYPES for each in tensors)
     has_gradients = torch.is_grad_enabled()

@@ -10,7 +10,7 @@ from .trials import Trial, Unsplittable
 
 
 def treatment_for(trials: Sequence[Trial]) -> tuple[Treatment, set[Any]]:
-    """Returns the treatment, and all that the trials have run. The first trial has the rows of the others."""
+    """Returns the treatment, and all that the trials have run. The first trial is whole, the rest parts."""
     combining, by_row = _classify([each.reductions for each in trials], _combines_rows)
     shared, for_rows = _classify([each.draws for each in trials], lambda *shapes: len(set(shapes)) == 1)
     if names := sorted(each.func.__name__ for each in combining & trials[0].for_one_rank):

@@ -23,6 +23,8 @@ _HALF_TOLERANCE = (0.15, 0.4)
 
 
 class Comparison:
+    """Compares a trial with those on its parts, within a tolerance that suits the trial's precision."""
+
     def __init__(self, whole: Trial, counts: Sequence[int]) -> None:
         self._whole, self._counts = whole, counts
         dtypes = {each for each in whole.dtypes if each.is_floating_point} or {torch.float64}
@@ -34,11 +36,14 @@ class Comparison:
         self._for_gradients = min(for_gradients * depth**0.5, _HALF_TOLERANCE[1])
 
     def layouts(self, parts: Sequence[Trial]) -> list[Any]:
-        """Returns for each output how the parts' values make the whole's."""
+        """Returns for each output its `Layout`, `ROW_COUNT`, or None if it is the same in all parts."""
         return [self._layout(*leaves) for leaves in zip(self._whole.leaves, *(each.leaves for each in parts))]
 
     def require_same_changes(self, parts: Sequence[Trial]) -> None:
-        """Also refuses a write that involves the rows but has changed nothing yet, as for `max_norm`."""
+        """Requires that the parts change the model's state as the whole does.
+
+        It also refuses a write that involves the rows but has changed nothing yet, as for `max_norm`.
+        """
         if parts[0].writes != parts[1].writes or not all(
             _change_alike(each, self._whole, self._is_close) for each in parts
         ):
@@ -60,7 +65,7 @@ class Comparison:
             raise Unsplittable(KEEPS_A_RECORD)
 
     def are_identical(self, first: Trial, second: Trial, layouts: Sequence[Any], rows: Sequence[int]) -> bool:
-        """Tells whether two trials of the second part's size agree in every bit, but for other rows."""
+        """Tells whether two trials of the second part's size agree in every bit, on the given `rows`."""
         count, is_same = self._counts[1], functools.partial(_is_within, 0)
         for ours, theirs, layout in zip(first.leaves, second.leaves, layouts):
             pairs = [(ours, theirs)]
@@ -72,6 +77,7 @@ class Comparison:
         return _change_alike(first, second, is_same)
 
     def require_total(self, total: Any, parts: Sequence[Any], is_maximum: bool) -> None:
+        """Requires that the parts of a reduction add up to its total, or have that as their maximum."""
         stacked = torch.stack(list(parts)).detach()
         combined, size = stacked.amax(0) if is_maximum else stacked.sum(0), stacked.abs().sum(0)
         if not self._is_close(combined.to(total.dtype), total.detach(), size):
@@ -85,6 +91,7 @@ class Comparison:
                 raise Unsplittable(GRADIENT_DEPENDS)
 
     def _layout(self, whole: Any, *parts: Any) -> Any:
+        """Returns how one output's parts make the whole, or raises `Unsplittable` if they don't."""
         rows = sum(self._counts)
         if all(self._is_close(part, whole) for part in parts):
             return None
@@ -102,6 +109,7 @@ class Comparison:
         raise Unsplittable(f"it returns a `{type(whole).__name__}` that can't be put together from parts")
 
     def _fits(self, layout: Layout, whole: Any, parts: Sequence[Any]) -> bool:
+        """Tells whether joining the parts by this layout gives the whole."""
         places = layout.unfolded(whole, sum(self._counts)).split(list(self._counts), layout.dim + 1)
         return all(map(self._is_close, map(layout.unfolded, parts, self._counts), places))
 
@@ -110,7 +118,7 @@ class Comparison:
 
 
 def _is_within(tolerance: float, ours: Any, theirs: Any, size: Any = 0) -> bool:
-    """Tells whether two values differ by at most a part of their size, to which `size` is added."""
+    """Tells whether two values differ by at most `tolerance` times their magnitude plus `size`."""
     if type(theirs) is float and type(ours) is float:
         ours, theirs = torch.tensor([ours, theirs], dtype=torch.float64)
     if not isinstance(theirs, torch.Tensor):
@@ -136,6 +144,7 @@ def _chunks(tensor: Any) -> list[Any]:
 
 
 def _change_alike(first: Trial, second: Trial, is_close: Callable[[Any, Any], bool]) -> bool:
+    """Tells whether two trials have made the same changes to the same holders."""
     (ours, outline), (theirs, other_outline) = (
         trees.flatten([(key, each.changes[key][1]) for key in sorted(each.changes)])
         for each in (first, second)
@@ -151,7 +160,7 @@ def _rows(output: Any, layout: Layout, count: int, rows: Sequence[int]) -> Any:
 
 
 def typical_size(tensor: Any) -> float:
-    """Returns the median size of the elements, leaving out zeros and infinities, or else 0."""
+    """Returns the median magnitude of the elements, leaving out zeros and infinities, or else 0."""
     places = torch.arange(0, tensor.numel(), tensor.numel() // 4096 | 1, device=tensor.device)
     sizes = tensor.detach().take(places).abs().double()
     sizes = sizes[(sizes > 0) & sizes.isfinite()]

@@ -16,6 +16,8 @@ _DEFAULT_VERSIONS, _MOST_VERSIONS = 8, 32
 
 
 class _Compiler:
+    """Records whether the code has used the compiler, and whether `eagerly` has paused it."""
+
     is_used = is_paused = False
 
 
@@ -32,12 +34,12 @@ def patch(module_call: Any) -> None:
 
 
 def pass_over(*functions: Any) -> None:
-    """Lets the compiler follow functions as part of the user's code, but never begin a graph with them."""
+    """Lets the compiler trace through these functions from the user's code, but never begin a graph there."""
     _passed_over.update(each.__code__ for each in functions)
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `function` such that the compiler ends its graph there, and does not look inside."""
+    """Returns a wrapper of `function` at which the compiler ends its graph, without looking inside."""
     disabled = torch._disable_dynamo(function)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -48,7 +50,7 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def around() -> Any:
-    """Returns the compiler of a compiled function that the running code is inside, if there is one."""
+    """Returns the active compiler if the running code is inside a compiled function, or else None."""
     if not _Compiler.is_used or torch.compiler.is_compiling():
         return None
     return getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)()

@@ -1,4 +1,4 @@
-"""Runs a trial's backward pass, from gradients that make those of two parts add up to the whole's."""
+"""Runs a trial's backward pass, so that the parts' gradients can be compared with the whole's."""
 
 from __future__ import annotations
 
@@ -16,17 +16,19 @@ _SAMPLES = 4096
 
 
 def is_derived(value: Any) -> bool:
+    """Tells whether a value is an ordinary tensor that requires a gradient."""
     return isinstance(value, torch.Tensor) and not isinstance(value, LazyTensor) and value.requires_grad
 
 
 def sizes_of(outputs: Sequence[Any]) -> list[float]:
+    """Returns the typical magnitude of each output that requires a gradient, and 0 for the others."""
     return [typical_size(each) if is_derived(each) else 0 for each in outputs]
 
 
 def starts(
     outputs: Sequence[Any], sizes: Sequence[float], more: Iterable[Any], whole: Sequence[Any] | None
 ) -> Iterator[tuple[Any, Any]]:
-    """Yields each output with a gradient made from its own values, which so is the same for any part.
+    """Yields each output with a gradient to start from. That depends on its values, and not on its part.
 
     For a part, `whole` has the outputs for all rows. `more` has further tensors with their gradients.
     """
@@ -52,7 +54,7 @@ def gradients(starts: Iterable[tuple[Any, Any]], targets: Sequence[Any]) -> list
 
 
 def sample(gradient: Any, of: Any, dim: int | None) -> Any:
-    """Returns a gradient, or for one without rows a sample of it, with zeros if there is none."""
+    """Returns the gradient of `of` on the CPU, or only a sample if it has no rows. None gives zeros."""
     if not is_derived(of):
         return torch.zeros(0, device="cpu")
     if dim is not None:
@@ -93,6 +95,7 @@ def require_known_leaves(trial: Trial, targets: Sequence[Any]) -> None:
 
 
 def require_dense(parameters: Sequence[Any], gradients: Sequence[Any], embeddings: Sequence[Any]) -> None:
+    """Refuses a sparse gradient, unless its parameter is one of the `embeddings`."""
     allowed = set(map(id, embeddings))
     for parameter, gradient in zip(parameters, gradients):
         if gradient is not None and gradient.is_sparse and id(parameter) not in allowed:

@@ -18,8 +18,8 @@ Digest = list[list[float]]
 
 
 def is_due(count: int) -> bool:
-    """Tells whether to compare at the `count`th chance. Reading a tensor makes the CPU wait for a GPU."""
-    return count <= 8 or count % 17 == 0  # a prime, so that no part of a step is always passed over
+    """Tells whether to compare at the `count`th call or pass. Reading a tensor waits for the GPU."""
+    return count <= 8 or count % 17 == 0  # a prime, so that no part of a step is always skipped
 
 
 def digest(values: Iterable[Any]) -> Digest:
@@ -41,6 +41,7 @@ def are_equal(digests: Sequence[Digest]) -> bool:
 
 
 def require_equal(what: str, values: Iterable[Any]) -> None:
+    """Raises `OutOfStepError` if the ranks differ on the tensors among `values`. `what` names them."""
     if not are_equal(world().exchange(f"compares {what}", digest(values))):
         raise OutOfStepError(f"they differ on {what}")
 

@@ -22,7 +22,7 @@ class GradientAverager:
 
     def __init__(self, parameters: Sequence[Any], sparse: Iterable[Any] = ()) -> None:
         self.parameters, self.number = parameters, next(_numbers)
-        self._nodes: list[Any] = []  # kept, since a parameter has only a weak reference to its own
+        self._nodes: list[Any] = []  # kept alive, since a parameter refers to its node only weakly
         self._sparse = {id(each): each for each in sparse}
         dense = [each for each in reversed(parameters) if id(each) not in self._sparse]
         self._buckets = [_Bucket(members) for members in _divide(dense)]
@@ -47,12 +47,14 @@ class GradientAverager:
                     self._nodes.append((node, node.register_hook(functools.partial(note, index))))
 
     def close(self) -> None:
+        """Removes the hooks that `watch` has added."""
         while self._nodes:
             self._nodes.pop()[1].remove()
 
     __del__ = close
 
     def finish(self) -> None:
+        """Starts the remaining buckets, waits for all, and sets each gradient to its mean over the ranks."""
         for bucket in self._buckets[self._started :]:
             bucket.start(is_alone=len(self._buckets) == 1)
         self._started, self._arrived, self.has_finished = 0, None, True
@@ -62,13 +64,14 @@ class GradientAverager:
             parameter.grad = _sparse_mean(parameter, parameter.grad)
 
     def finish_with_graph(self) -> None:
-        """Averages gradients that will themselves be derived."""
+        """Averages gradients that will themselves be differentiated."""
         with torch.enable_grad():
             found = means(self.parameters, [each.grad for each in self.parameters])
         for parameter, mean in zip(self.parameters, found):
             parameter.grad = mean
 
     def note_arrival(self, index: int) -> None:
+        """Counts a finished gradient of the bucket at `index`, and starts the next buckets that are full."""
         if self._arrived is not None:
             self._arrived[index] += 1
             for bucket in self._buckets[self._started :]:
@@ -92,6 +95,7 @@ class _Bucket:
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def start(self, is_alone: bool = False) -> None:
+        """Begins to average the gradients. `is_alone` says that the model has no other bucket."""
         group = world("gradients")
         self._flags.fill_(1)
         for index, (parameter, place) in enumerate(zip(self.parameters, self._places)):
@@ -107,6 +111,7 @@ class _Bucket:
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def finish(self) -> None:
+        """Waits for the means, and copies them into the parameters' gradients."""
         if self._work:
             self._work.wait()
         if any(each.grad is None for each in self.parameters):  # only then, as reading waits for a GPU
@@ -119,7 +124,7 @@ class _Bucket:
 
 
 def means(parameters: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
-    """Returns each gradient's mean over the ranks, which can be derived, or None if no rank has one."""
+    """Returns each gradient's mean over the ranks, as a differentiable tensor, or None if no rank has one."""
     group = world()
     forms = [None if each is None else (each.is_sparse, each.requires_grad, each.shape) for each in gradients]
     results: list[Any] = []
@@ -146,11 +151,12 @@ def _note_arrival(reference: weakref.ref[GradientAverager], index: int, *_: obje
 
 
 def _like(flat: Any, parameter: Any) -> Any:
-    """Returns a view with the parameter's shape, and its order in memory, so that copies are plain ones."""
+    """Returns a view of `flat` with the parameter's shape and strides, which makes copying fast."""
     return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
 
 
 def _divide(parameters: Iterable[Any]) -> list[list[Any]]:
+    """Returns the parameters in buckets, each of one device and type."""
     buckets: list[list[Any]] = []
     latest: dict[Any, tuple[list[Any], int]] = {}
     for parameter in parameters:
@@ -168,7 +174,6 @@ def _sparse_mean(parameter: Any, own: Any) -> Any:
     if own is not None:
         own = (own.coalesce() if own.is_sparse else own).detach().cpu()
     parts = [each for each in world().exchange("averages a sparse gradient", own) if each is not None]
-    parts.sort(
-        key=lambda each: each.is_sparse
-    )  # torch adds a sparse tensor to a dense one, but not the reverse
+    # torch adds a sparse tensor to a dense one, but not the reverse.
+    parts.sort(key=lambda each: each.is_sparse)
     return (functools.reduce(torch.add, parts) / world().size).to(parameter.device) if parts else None

@@ -1,4 +1,4 @@
-"""Raises for a kernel's bad input before a GPU finds it, since the GPU's own check leaves it unusable.
+"""Raises for bad input to a torch kernel before a GPU sees it, since a failed check there disables the GPU.
 
 A trial can cause such input where the whole batch does not: a graph's edges are out of range for a few rows.
 """
@@ -11,6 +11,7 @@ import torch
 
 
 def require_valid(name: str, arguments: dict[str, Any]) -> None:
+    """Raises if the torch kernel `name` is given an index out of range, or an invalid probability."""
     tensor, index = arguments.get("self"), arguments.get("index", arguments.get("indices"))
     if name == "embedding":
         _require_below(name, index, len(arguments["weight"]))

@@ -1,4 +1,4 @@
-"""Finds the objects in which a model's call could leave a trace, and saves and restores their contents."""
+"""Finds the objects that a model's call could change, its *holders*, and saves and restores them."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _SEQUENCES = (list, set, collections.deque)
 
 
 class _Missing:
+    """Stands for the value of an entry that does not exist."""
+
     __slots__ = ()
 
 
@@ -50,7 +52,7 @@ class Entry(NamedTuple):
 
 
 class Reachable:
-    """Lists what some objects hold, and what the user's own code among them names."""
+    """Lists the holders, entries and modules that some objects lead to, also through the user's code."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.holders: dict[int, Any] = {}
@@ -66,6 +68,7 @@ class Reachable:
                 pending += list(self._visit(value))[::-1]
 
     def _visit(self, value: Any) -> Iterator[Any]:
+        """Records a value if it is a holder, and yields the values that it refers to."""
         if isinstance(value, (dict, *_SEQUENCES, CellType, torch.Tensor)) or _is_generator(value):
             self.holders[id(value)] = value
         if isinstance(value, (dict, tuple, *_SEQUENCES)):
@@ -136,6 +139,7 @@ class SavedContents:
             _put(holder, old)
 
     def _change(self, holder: Any, old: Any) -> Any:
+        """Returns what is new in a holder since it contained `old`, or None if nothing is."""
         new = _contents(holder)
         if isinstance(holder, torch.Tensor):
             if not has_elements(holder):
@@ -156,7 +160,7 @@ class SavedContents:
 
 
 def global_holders() -> list[Any]:
-    """Returns what any call can change: the global generators, and all that hooks for every module reach."""
+    """Returns what any call can change: the global generators, and all that global module hooks reach."""
     numpy, torchs = sys.modules.get("numpy.random"), vars(torch.nn.modules.module)
     hooks = [torchs.get(name) for name in ("_global_forward_hooks", "_global_forward_pre_hooks")]
     generators = [vars(random)["_inst"], numpy and numpy.mtrand._rand]
@@ -170,6 +174,7 @@ def has_elements(tensor: Any) -> bool:
 
 
 def _contents(holder: Any) -> Any:
+    """Returns what a holder contains, in a form that `_put` can restore."""
     if isinstance(holder, torch.Tensor):
         return holder.data
     if isinstance(holder, (dict, type)):
@@ -186,6 +191,7 @@ def _contents(holder: Any) -> Any:
 
 
 def _put(holder: Any, contents: Any) -> None:
+    """Gives a holder the contents that `_contents` has returned."""
     if isinstance(holder, torch.Tensor):
         holder.data = contents
     elif isinstance(holder, dict):

@@ -1,4 +1,4 @@
-"""Watches the torch functions inside a split call, and runs those that concern all ranks accordingly."""
+"""Watches the torch functions in a split call, and handles those that concern the whole batch."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Generators:
 
 
 class NewPath(BaseException):
-    """Ends a call at a function that its check did not see, before the new path can leave a trace."""
+    """Ends a call at a function that its check did not see, before that function can change anything."""
 
 
 class Interceptor(TorchFunctionMode):  # type: ignore[misc]
@@ -91,6 +91,7 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
         return func(*args, **kwargs)
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Runs a function that may combine rows, or draw random numbers for the whole batch."""
         operation = Operation.of(func, args, kwargs, self.treatment.by_place)
         if reductions.is_reduction(func, args, kwargs):
             if operation not in self.known:
@@ -107,16 +108,16 @@ class Interceptor(TorchFunctionMode):  # type: ignore[misc]
 
 
 def use_of(func: Any) -> Hashable:
-    """Returns a function that a mode was given, with the line that calls it unless that is torch's own."""
+    """Returns a key for the function that a mode was given, with the calling line unless that is torch's."""
     frame = sys._getframe(2)
     file = frame.f_code.co_filename
     return (func,) if file.startswith(_LIBRARY_FOLDERS) else (func, file, frame.f_lineno)
 
 
 def keep_mask_tests_local(masking_utils: Any) -> None:
-    """Hides the test by which transformers skips an attention mask that masks nothing.
+    """Lets each rank test by itself whether an attention mask of transformers masks nothing.
 
-    A rank may do that for its own rows, which spares two exchanges.
+    The test only decides whether to skip the mask, and would otherwise cost two exchanges.
     """
     original: Any = getattr(masking_utils, "fast_all", None)
 
@@ -129,11 +130,12 @@ def keep_mask_tests_local(masking_utils: Any) -> None:
 
 
 def names_of(seen: Iterable[Any]) -> list[str]:
-    """Returns the names of those among some uses and operations that could mix rows."""
+    """Returns the names of the functions in `seen`, without those that can't mix rows."""
     return sorted({getattr(func, "__name__", str(func)) for func, *_ in seen} - _HARMLESS)
 
 
 def _form(args: Any, kwargs: dict[str, Any]) -> Hashable:
+    """Returns the first argument's number of dimensions, and the dimensions that the call acts on."""
     if not args or not isinstance(args[0], torch.Tensor):
         return None
     dims = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
@@ -143,6 +145,7 @@ def _form(args: Any, kwargs: dict[str, Any]) -> Hashable:
 
 
 def _calling_code() -> Hashable:
+    """Returns the innermost instruction on the stack that is neither torch's nor this package's."""
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back

@@ -36,6 +36,7 @@ class LazyTensor(torch.Tensor):  # type: ignore[misc]
 
     @classmethod
     def of(cls, own: Any, shares: Shares, layout: Layout) -> LazyTensor:
+        """Returns a lazy tensor of all rows, of which this rank has `own`."""
         lazy: LazyTensor = _Defer.apply(own, shares, layout)
         lazy.own, lazy.shares, lazy.row_layout = own, shares, layout
         if not _live.is_used:
@@ -50,6 +51,7 @@ class LazyTensor(torch.Tensor):  # type: ignore[misc]
         return self._view_of[0].is_gathered if self._view_of else self._gathered is not None
 
     def whole(self) -> Any:
+        """Returns an ordinary tensor of all rows. The first call gathers them, so all ranks must make it."""
         if self._gathered is None:
             if not (self.is_gathered or state.can_exchange()):
                 raise DTrainError(
@@ -110,6 +112,8 @@ def size_in_bytes(own: Any, shares: Shares) -> int:
 
 
 class _Live:
+    """Holds weak references to the lazy tensors, numbered alike on all ranks."""
+
     def __init__(self) -> None:
         self.tensors: weakref.WeakValueDictionary[int, LazyTensor] = weakref.WeakValueDictionary()
         self.numbers, self.is_used = itertools.count(), False
@@ -119,7 +123,7 @@ _live = _Live()
 
 
 def gather_all() -> None:
-    """Gathers each lazy tensor that the code still holds, as it must before they go back to the kernel."""
+    """Gathers each lazy tensor that all ranks still hold, so that it can be used without an exchange."""
     if state.can_exchange():
         held = {number: lazy for number, lazy in _live.tensors.items() if not lazy.is_gathered}
         everywhere = set.intersection(*world().exchange("gathers its last outputs", set(held)))
@@ -133,6 +137,8 @@ def _elements(lazy: LazyTensor) -> Any:
 
 
 class _Defer(torch.autograd.Function):  # type: ignore[misc]
+    """Makes a lazy tensor from a rank's rows, and passes their part of its gradient back to them."""
+
     @staticmethod
     def forward(ctx: Any, own: Any, shares: Shares, layout: Layout) -> Any:
         ctx.shares, ctx.layout = shares, layout
@@ -148,6 +154,10 @@ class _Defer(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _result(lazy: LazyTensor, own: Any, layout: Layout, view: Callable[[Any], Any] | None = None) -> Any:
+    """Returns a tensor of all rows for `own`, which was computed from `lazy`'s rows. A small one is gathered.
+
+    If the result is a view of `lazy`, then `view` makes it from the whole tensor.
+    """
     if own is lazy.own:
         return lazy
     if not view and size_in_bytes(own, lazy.shares) < SMALLEST_BYTES:
@@ -171,7 +181,7 @@ def _contiguous(func: Any, lazy: LazyTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _reshape(func: Any, lazy: LazyTensor, *args: Any, **kwargs: Any) -> Any:
-    """Finds the one dimension of the new shape in which the rows lie."""
+    """Reshapes the rank's rows, if they lie in a single dimension of the new shape."""
     if _has_tensor(args, kwargs):
         return None
     empty, (dim, outer), rows = func(_without_data(lazy), *args, **kwargs), lazy.row_layout, lazy.shares.rows
@@ -186,7 +196,7 @@ def _reshape(func: Any, lazy: LazyTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _rearrange(func: Any, lazy: LazyTensor, *args: Any, **kwargs: Any) -> Any:
-    """Follows the rows' dimension, by its stride, through a transposition or a slice that leaves it whole."""
+    """Transposes or slices the rank's rows, if that keeps all rows. Their stride shows where they go."""
     words = [word for each in (*args, *kwargs.values()) for word in (each if type(each) is tuple else [each])]
     if not all(type(word) in (int, slice, type(None), type(...)) for word in words):
         return None
@@ -200,6 +210,7 @@ def _rearrange(func: Any, lazy: LazyTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _along_a_dimension(func: Any, lazy: LazyTensor, *args: Any, **kwargs: Any) -> Any:
+    """Applies a function such as softmax to the rank's rows, unless it acts across rows."""
     dim, (row_dim, outer) = args[0] if args else kwargs.get("dim"), lazy.row_layout
     if type(dim) is not int or dim % lazy.ndim == row_dim or _has_tensor(args, kwargs):
         return None
@@ -211,6 +222,7 @@ def _along_a_dimension(func: Any, lazy: LazyTensor, *args: Any, **kwargs: Any) -
 
 
 def _class_loss(func: Any, lazy: LazyTensor, target: Any, **kwargs: Any) -> Any:
+    """Computes the whole batch's cross-entropy or NLL loss from each rank's rows."""
     (dim, outer), shares = lazy.row_layout, lazy.shares
     without_classes, layout = (lazy.shape[0], *lazy.shape[2:]), Layout(max(0, dim - 1), outer)
     if dim == 1 or lazy.ndim < 2 or target.shape not in (lazy.shape, without_classes):

@@ -50,7 +50,7 @@ class Model:
         ]
         self.kinds: dict[Hashable, Any] = {}
         self.row_dim: int | None = None  # of its first batch, in the latest plan
-        self.misses = 0  # calls in a row that left their plan
+        self.misses = 0  # consecutive calls that left their plan
         self._last_use = 0
         self.has_lazy_outputs = False
         # Also set once a call has compiled something.
@@ -80,7 +80,7 @@ class Model:
         self.state = list({entry.identity: entry for entry in [*self.state, *entries]}.values())
 
     def add_batch_size(self, sizes: Sequence[int]) -> bool:
-        """Makes inputs of attributes and globals that may be the number of rows. Tells if any is new."""
+        """Adds integers that may be the number of rows to the model's state. Tells whether any is new."""
         found = [each for each in self._settings if type(each.get()) is int and each.get() in {*sizes} - {1}]
         count = len(self.state)
         self.add_state([each for each in found if _BATCH_SIZE.search(str(each.key))] or found)
@@ -106,6 +106,7 @@ class Model:
         return ""
 
     def averager(self) -> GradientAverager | None:
+        """Returns the averager of the parameters that are being trained, or None if there are none."""
         trained = [each for each in self.parameters if each.requires_grad]
         if trained and (
             not self._averager or list(map(id, self._averager.parameters)) != list(map(id, trained))
@@ -114,6 +115,7 @@ class Model:
         return self._averager if trained else None
 
     def _read_structure(self) -> list[Any]:
+        """Returns a list that changes when the model's layers, parameters or numbers of hooks do."""
         structure: list[Any] = []
         for each in self._attributes:
             structure += map(id, each["_modules"].values())
@@ -130,6 +132,7 @@ class Model:
         return structure
 
     def _holds_tensors(self, entry: Entry) -> bool:
+        """Tells whether an entry holds tensors other than the model's parameters and buffers."""
         if any(
             entry.holder is each["_buffers"] for each in self._attributes if entry.key in each["_buffers"]
         ):
@@ -156,6 +159,7 @@ class Call:
         self.read_inputs()
 
     def read_inputs(self) -> None:
+        """Reads the model's state, and lists its leaves after those of the arguments."""
         self._state = {index: entry.get() for index, entry in enumerate(self.model.state)}
         arguments, outline = trees.flatten(self.arguments)
         state, state_outline = trees.flatten(self._state)
@@ -212,7 +216,7 @@ def _kind_of_leaf(leaf: Any) -> Hashable:
 
 
 def _variables(frame: Any) -> dict[str, Any]:
-    """Returns a frame's variables. Before Python 3.13, a function would hold a copy even of deleted ones."""
+    """Returns a frame's variables, and clears the copy that it would keep of them before Python 3.13."""
     shown = frame.f_locals
     variables = dict(shown)
     if frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(shown) is dict:

@@ -28,11 +28,13 @@ class Original:
 
     @classmethod
     def of(cls, value: Any) -> Original | None:
+        """Returns the original of a split call's output, or None for any other value."""
         node = value.grad_fn if isinstance(value, torch.Tensor) else None
         return cls(node) if type(node).__name__ in ("_GatherBackward", "_DeferBackward") else None
 
     def register_hook(self, hook: Callable[[Any], Any]) -> Any:
-        # The node holds this function, which so must not hold the node.
+        """Calls `hook` with the whole batch's gradient, and passes on this rank's rows of its result."""
+        # The node holds `run`, so `run` must not hold the node.
         index, shares, layout = self.edge.output_nr, self._shares, self._layout
 
         def run(gradients: Any) -> Any:
@@ -46,6 +48,7 @@ class Original:
 
 
 def patch() -> None:
+    """Sends `register_hook` and `retain_grad` of a split call's output to its original."""
     register_hook, retain_grad = torch.Tensor.register_hook, torch.Tensor.retain_grad
 
     @functools.wraps(register_hook)
@@ -74,6 +77,7 @@ def _gathered(shares: Shares, layout: Layout, gradient: Any) -> Any:
 
 
 def _retain(reference: Any, has_gradient: list[bool], gradient: Any) -> None:
+    """Adds a gradient to the `grad` of a weakly held tensor, as `retain_grad` does."""
     if (tensor := reference()) is not None:
         # Reading a missing gradient of a tensor that is no leaf would warn.
         tensor.grad = gradient + tensor.grad if has_gradient and tensor.grad is not None else gradient

@@ -31,7 +31,7 @@ class _Bags(NamedTuple):
 
 
 def padded(args: tuple[Any, ...], has_bags: bool) -> tuple[Any, ...]:
-    """Returns positional arguments in a form that `restored` undoes. `has_bags` looks for offsets too."""
+    """Returns positional arguments with packed sequences padded, and with `has_bags` also offsets."""
     result: list[Any] = []
     for each in args:
         if type(each) is rnn.PackedSequence:
@@ -45,10 +45,12 @@ def padded(args: tuple[Any, ...], has_bags: bool) -> tuple[Any, ...]:
 
 
 def restored(args: tuple[Any, ...]) -> list[Any]:
+    """Returns the positional arguments that `padded` was given, for the rows that `args` has."""
     return [part for each in args for part in (each.arguments() if type(each) in _PADDED else [each])]
 
 
 def _as_bags(indices: Any, offsets: Any) -> _Bags | None:
+    """Returns two arguments as padded rows, or None if they are not indices and their offsets."""
     for each in (indices, offsets):
         if type(each) is not torch.Tensor or each.ndim != 1 or each.dtype not in (torch.int32, torch.int64):
             return None

@@ -21,13 +21,15 @@ ROW_COUNT = "the number of rows"  # in place of an output's layout
 
 @dataclasses.dataclass
 class Plan:
+    """Says how to split one kind of call, and what its check saw the call do."""
+
     division: Division
     outputs: dict[Hashable, list[Any]]  # by outline: for each leaf a `Layout`, `ROW_COUNT`, or None
     treatment: Treatment
     checked: set[Any]  # the functions and operations that the check has seen run
     derived: set[int]  # the inputs without rows that get gradients
     changed: dict[int, Any]  # the holders that a call changes, by id
-    reads_values: bool  # so the ranks' rows may take them along different paths
+    reads_values: bool  # the call may branch on values, and so take another path on each rank
 
     def rows_of(self, call: Call) -> int | None:
         """Returns the call's number of rows, or None if its inputs don't agree on one."""
@@ -90,12 +92,14 @@ def coincidences(call: Call, first: int) -> int:
 
 
 class _Mask(NamedTuple):
+    """Describes a square tensor that may be an attention mask."""
+
     identity: int
     is_constant: bool  # it may then be for padding, with rows, as well as for attention
 
 
 def _square_mask(leaf: Any) -> _Mask | None:
-    """Recognises what may be an attention mask, which has no rows even if it is as long as the batch."""
+    """Describes an input that may be an attention mask, which has no rows even if its size is the batch's."""
     is_square = type(leaf) is torch.Tensor and leaf.ndim == 2 and leaf.shape[0] == leaf.shape[1] > 1
     if is_square and leaf.layout == torch.strided and torch.equal(leaf[1:, 1:], leaf[:-1, :-1]):
         return _Mask(id(leaf), bool((leaf == leaf[0, 0]).all()))

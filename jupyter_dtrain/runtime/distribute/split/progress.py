@@ -24,6 +24,7 @@ def has_split() -> bool:
 
 
 def note_split(name: str, is_training: bool, shares: Sequence[int]) -> None:
+    """Reports a split call, if it is the first of its model in this mode."""
     if not _split:
         state.on_stop(_end_together)
     _split.add(name)
@@ -31,7 +32,7 @@ def note_split(name: str, is_training: bool, shares: Sequence[int]) -> None:
 
 
 def note_whole(name: str, is_training: bool, reason: str, is_passing: bool) -> None:
-    """Reports a call that runs whole. A passing reason waits, and is dropped if another call is split."""
+    """Reports a call that runs whole. A temporary reason waits, and is dropped if the model is split."""
     if not is_passing:
         _reasons[name] = reason
         _report(name, is_training, [], reason)
@@ -43,7 +44,7 @@ def note_whole(name: str, is_training: bool, reason: str, is_passing: bool) -> N
 
 
 def require_a_split(passes: int) -> None:
-    """Raises if the code has run several backward passes, and all ranks have only repeated each other."""
+    """Raises if the code has run several backward passes, and no call has been split."""
     if passes == _PASSES_WITHOUT_A_SPLIT:
         _report_waiting()
     if passes < _PASSES_WITHOUT_A_SPLIT or _split:

@@ -13,6 +13,8 @@ from .interception import Interceptor
 
 
 class _Now:
+    """Holds what is running at present, as far as activation checkpointing needs to know."""
+
     interceptor: Interceptor | None = None  # of the split call that is running
     is_checking = False
     is_around_calls = False  # the checkpoint began outside any model
@@ -46,10 +48,12 @@ def is_around_calls() -> bool:
 
 
 def of(interceptor: Interceptor) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which checkpointed parts belong to the split call of `interceptor`."""
     return _setting("interceptor", interceptor)
 
 
 def turned_off() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which checkpointed parts run as plain calls, as a check needs."""
     return _setting("is_checking", True)
 
 
@@ -68,6 +72,7 @@ def _setting(name: str, value: Any) -> Iterator[None]:
 
 
 def _repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `function` so that its recomputation makes the same exchanges and draws as its first run."""
     first = _now.interceptor
     if first is None:
         return function

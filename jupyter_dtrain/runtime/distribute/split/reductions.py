@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 Total = Callable[..., Any]
 
-_LARGE_AREA = 64  # elements of a row's channel; from here on, the CPU's group norm beats its batch norm
+_LARGE_AREA = 64  # elements of a row's channel; from here on, the CPU's group norm is the faster one
 
 
 def is_reduction(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -36,6 +36,7 @@ def can_be_spread(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def over_all_ranks(total: Total, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Returns what the reduction `func` would give for the rows of all ranks."""
     return FUNCTIONS[func](total, func, *args, **kwargs)
 
 
@@ -68,6 +69,7 @@ def _against_count(total: Total, func: Any, tensor: Any, count: float, **kwargs:
 
 
 def _any(total: Total, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Computes `any` or `all`."""
     own = func(*args, **kwargs)
     sign = 1 if func.__name__ == "any" else -1
     return (sign * total(sign * own.long(), is_maximum=True)).to(own.dtype)
@@ -79,6 +81,7 @@ def _longest(total: Total, func: Any, *args: Any) -> Any:
 
 
 def _extreme(total: Total, func: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Computes a maximum or a minimum."""
     sign, find = (1, torch.amax) if func.__name__.endswith("max") else (-1, torch.amin)
     own = func(tensor, *args, **kwargs)
     signed = sign * (own.detach() if own.is_floating_point() else own.long())
@@ -148,7 +151,7 @@ def _batch_norm(total: Total, func: Any, x: Any, running_mean: Any, running_var:
     (mean, square), count = _ratio(total, sums, own_count)
     var = (square - mean * mean).clamp(min=0)
     if running_mean is not None:
-        # As in torch's kernel, `data` keeps the change from autograd, which may have saved these buffers.
+        # As in torch, `data` hides the change from autograd, which may have saved these buffers.
         running_mean.data.lerp_(mean.detach().to(running_mean.dtype), kwargs["momentum"])
         unbiased = var.detach() * count / (count - 1)
         running_var.data.lerp_(unbiased.to(running_var.dtype), kwargs["momentum"])
@@ -189,13 +192,12 @@ class _Moments(torch.autograd.Function):  # type: ignore[misc]
         slope, offset = 2 * of_var / count, of_mean / count
         if torch.is_grad_enabled() or not x.numel():
             return ((x - _by_channel(mean, x)) * _by_channel(slope, x) + _by_channel(offset, x)).to(x.dtype)
-        return torch.batch_norm(
-            x, slope, offset, mean, torch.zeros_like(mean), False, 0, 1, False
-        )  # the same
+        # This is the formula above, in one torch kernel.
+        return torch.batch_norm(x, slope, offset, mean, torch.zeros_like(mean), False, 0, 1, False)
 
 
 class _Normalise(torch.autograd.Function):  # type: ignore[misc]
-    """Applies batch norm with given statistics, which unlike torch's kernel it gives gradients too."""
+    """Applies batch norm with given statistics. Unlike torch's own, it gives those statistics gradients."""
 
     @staticmethod
     def forward(ctx: Any, x: Any, mean: Any, var: Any, weight: Any, bias: Any, eps: float) -> Any:
@@ -208,7 +210,7 @@ class _Normalise(torch.autograd.Function):  # type: ignore[misc]
         x, mean, var, weight = ctx.saved_tensors
         inverse = (var + ctx.eps).rsqrt()
         scale = weight * inverse
-        if torch.is_grad_enabled() or not x.numel():  # the kernel's result can't be derived by the statistics
+        if torch.is_grad_enabled() or not x.numel():  # torch's result has no gradient for the statistics
             others = [0, *range(2, x.ndim)]
             of_x, of_bias = (gradient * _by_channel(scale, x)).to(x.dtype), gradient.sum(others)
             of_weight = (gradient * (x - _by_channel(mean, x))).sum(others) * inverse

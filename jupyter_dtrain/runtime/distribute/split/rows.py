@@ -2,7 +2,7 @@
 
 Outside a call, every rank has the same tensors and their true gradients. Inside, a rank's gradients are
 scaled by the number of ranks, as under DDP, so that their mean over the ranks is the true one. The functions
-here convert between the two. Each one's backward step is another of them, so they can be derived twice.
+here convert between the two. Each one's backward step is another of them, so second derivatives work too.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     outer: int = 1  # above 1 where, for example, [time, rows] was flattened
 
     def take(self, tensor: Any, rows: int, start: int, count: int) -> Any:
+        """Returns `count` of a tensor's `rows` rows, from `start` on."""
         part = self.unfolded(tensor, rows).narrow(self.dim + 1, start, count).flatten(self.dim, self.dim + 2)
         return part.contiguous() if tensor.is_contiguous() else part
 
@@ -30,6 +31,7 @@ class Layout(NamedTuple):
         return tensor.unflatten(self.dim, (self.outer, rows, tensor.shape[self.dim] // self.outer // rows))
 
     def resized(self, shape: Sequence[int], rows: int, new_rows: int) -> tuple[int, ...]:
+        """Returns the shape that a tensor of `rows` rows would have with `new_rows`."""
         return tuple(size // rows * new_rows if dim == self.dim else size for dim, size in enumerate(shape))
 
 
@@ -55,6 +57,7 @@ class Shares:
         return _Gather.apply(own, self, layout, parts)
 
     def gradient_of_own(self, gradient: Any, layout: Layout) -> Any:
+        """Returns this rank's rows of a gradient, times the number of ranks, or zeros for an empty share."""
         return self.take(gradient, layout) * (0 if self.is_empty else self.group.size)
 
     def total(self, own: Any, is_maximum: bool = False) -> Any:
@@ -75,6 +78,8 @@ def leave(tensor: Any, group: Group, *, is_equal: bool) -> Any:
 
 
 class _Take(torch.autograd.Function):  # type: ignore[misc]
+    """Takes this rank's rows. Its backward step gathers their gradients."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Any, shares: Shares, layout: Layout) -> Any:
         ctx.shares, ctx.layout = shares, layout
@@ -86,6 +91,8 @@ class _Take(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Gather(torch.autograd.Function):  # type: ignore[misc]
+    """Gathers all ranks' rows. Its backward step takes this rank's rows of the gradient."""
+
     @staticmethod
     def forward(ctx: Any, own: Any, shares: Shares, layout: Layout, parts: Sequence[bytes] | None) -> Any:
         ctx.shares, ctx.layout = shares, layout
@@ -100,6 +107,8 @@ class _Gather(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Sum(torch.autograd.Function):  # type: ignore[misc]
+    """Adds up a tensor over the ranks, and its gradient too."""
+
     @staticmethod
     def forward(ctx: Any, own: Any, group: Group) -> Any:
         ctx.group = group
@@ -111,6 +120,8 @@ class _Sum(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Enter(torch.autograd.Function):  # type: ignore[misc]
+    """Passes a tensor on unchanged. Its backward step averages the gradient over the ranks."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Any, group: Group) -> Any:
         ctx.group = group
@@ -122,6 +133,8 @@ class _Enter(torch.autograd.Function):  # type: ignore[misc]
 
 
 class _Leave(torch.autograd.Function):  # type: ignore[misc]
+    """Averages a tensor over the ranks. Its backward step passes the gradient on unchanged."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Any, group: Group, is_equal: bool) -> Any:
         ctx.group = group

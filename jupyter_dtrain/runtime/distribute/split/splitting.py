@@ -24,7 +24,7 @@ _SMALL_OUTPUT = 256  # elements; on the CPU, an output of this size without rows
 
 
 class OffPlan(Exception):
-    """Raised on every rank, with the call undone, when it has done something that its check did not see."""
+    """Says on every rank that a call has been undone, since it did something that its check did not see."""
 
 
 class _Report(NamedTuple):
@@ -41,6 +41,8 @@ class _Report(NamedTuple):
 
 
 class SplitCall:
+    """Runs one call on this rank's share of the rows, and joins the ranks' results."""
+
     def __init__(self, call: Call, plan: Plan, shares: Shares) -> None:
         self._call, self._plan, self._shares = call, plan, shares
         self._inputs = [self._own_input(index) for index in range(len(call.leaves))]
@@ -51,7 +53,8 @@ class SplitCall:
     def run(self, *, is_checked: bool, compares: bool) -> Any:
         """Returns the output, and sets the model's state as a call on all rows would.
 
-        `is_checked` says that the plan was made from this very call. `compares` looks for drift.
+        `is_checked` says that the plan was made from this very call. `compares` asks for a comparison of
+        the ranks' inputs.
         """
         call, changed = self._call, self._plan.changed.values()
         inputs = drift.digest(call.leaves[: call.argument_count]) if compares else []
@@ -73,6 +76,7 @@ class SplitCall:
         return output
 
     def _own_input(self, index: int) -> Any:
+        """Returns this rank's rows of an input, or all of an input that has no rows."""
         leaf, dim, shares = self._call.leaves[index], self._plan.division[index], self._shares
         if dim is not None and isinstance(leaf, torch.Tensor):
             return lazy.own_rows(leaf, shares, Layout(dim))
@@ -116,6 +120,7 @@ class SplitCall:
         return self._shares.total(own, is_maximum)
 
     def _run_own_rows(self, is_checked: bool) -> Any:
+        """Runs the model on this rank's rows, and notes anything that its check did not see."""
         call, treatment, compiled = self._call, self._plan.treatment, compiling.frames_compiled()
         inputs = call.with_leaves(self._inputs)
         with self._own_generators() as shared, state.local_work(can_exchange=True):
@@ -163,9 +168,10 @@ class SplitCall:
             self._outputs.append((leaf, layout))
 
     def _choose_lazy(self) -> set[int]:
-        """Returns the outputs to leave on their ranks.
+        """Returns the indices of the outputs whose rows stay on their ranks.
 
-        Only a model that is trained has any. Another's are often kept, and used where no exchange can be.
+        Only a model that is trained has any. Other models' outputs are often kept, and then used where the
+        ranks can't exchange data.
         """
         model = self._call.model
         sizes = {
@@ -180,6 +186,7 @@ class SplitCall:
         return large if model.has_lazy_outputs else set()
 
     def _report(self, inputs: drift.Digest, lazies: set[int], compares: bool) -> _Report:
+        """Returns what this rank tells the others about its part of the call."""
         shares = self._shares
         forms: list[Any] = []
         without_rows, parts = [], {}
@@ -218,6 +225,7 @@ class SplitCall:
         return ""
 
     def _whole_outputs(self, reports: Sequence[_Report], lazies: set[int]) -> Iterator[Any]:
+        """Yields each output for the whole batch, gathered or as a lazy tensor."""
         # By id, so that an input that is returned, or a tensor that is returned twice, stays one object.
         wholes, shares = dict(zip(map(id, self._inputs), self._call.leaves)), self._shares
         for index, (leaf, layout) in enumerate(self._outputs):

@@ -68,6 +68,7 @@ def _replace(value: Any, leaves: Iterator[Any], depth: int) -> Any:
 
 
 def _parts(value: Any, depth: int) -> dict[Any, Any] | None:
+    """Returns a container's items or an object's attributes by key, or None if the value is a leaf."""
     if isinstance(value, torch.Tensor) or depth > _DEEPEST or is_sequence_of_scalars(value):
         return None
     if isinstance(value, (tuple, list)):

@@ -24,7 +24,7 @@ from .models import Call, reachable_from
 DEPENDS_ON_OTHER_ROWS = "its result for a row depends on the other rows, or on their number"
 _UNEVEN_REDUCTIONS = "it combines its rows only for some of them, or depending on their number"
 _NEED_WHOLE_GRADIENTS = {"backward", "register_hook", "retain_grad"}
-# After these kernels, a row's place in a tensor, and so its rounding, may depend on the other rows.
+# After these torch kernels, a row's place in a tensor, and so its rounding, may depend on the other rows.
 _REORDERING = {
     "sort",
     "topk",
@@ -36,7 +36,7 @@ _REORDERING = {
     "histc",
 }
 _MAY_PAIR_ROWS = ("conv", "fft")  # on a GPU, these may transform two rows as one of complex numbers
-_CONSTANT = 0.9  # as a uniform number, it keeps what dropout and its kin may drop
+_CONSTANT = 0.9  # as a uniform number, it makes dropout and similar layers keep everything
 
 
 class Unsplittable(BaseException):
@@ -68,7 +68,7 @@ class Totals:
 
 
 class Trial(TorchFunctionMode):  # type: ignore[misc]
-    """Records one run. With `totals`, the treatment's row reductions are computed through those."""
+    """Runs a call once, and records what it does. With `totals`, reductions over rows use those."""
 
     def __init__(self, treatment: Treatment | None = None, totals: Totals | None = None) -> None:
         super().__init__()
@@ -142,7 +142,7 @@ class Trial(TorchFunctionMode):  # type: ignore[misc]
 
 
 class _Dispatcher(TorchDispatchMode):  # type: ignore[misc]
-    """Sees every kernel that a trial runs: it saves what will be overwritten, and replaces random numbers."""
+    """Watches a trial's torch kernels. It saves what they will overwrite, and replaces random numbers."""
 
     def __init__(self, trial: Trial, saved: Sequence[tuple[SavedContents, Any]]) -> None:
         super().__init__()
@@ -170,6 +170,7 @@ class _Dispatcher(TorchDispatchMode):  # type: ignore[misc]
         return result
 
     def _record(self, func: Any, named: dict[str, Any], result: Any) -> None:
+        """Notes a torch kernel of the forward pass, and what it shows about rounding and branching."""
         trial, name = self._trial, func.overloadpacket.__name__
         masks = [each for each in named["indices"] if each is not None] if name == "index" else []
         reorders = name in _REORDERING or any(each.dtype == torch.bool for each in masks)
@@ -186,6 +187,8 @@ class _Dispatcher(TorchDispatchMode):  # type: ignore[misc]
                     trial.largest = max(trial.largest, result.numel() * result.element_size())
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any], named: dict[str, Any]) -> Any:
+        """Runs a torch kernel, without dropout and with constants for its random numbers."""
+
         def run(**others: Any) -> Any:
             values = {**named, **{name: others[name] for name in others.keys() & named.keys()}}
             return func(*list(values.values())[: len(args)], **{name: values[name] for name in kwargs})
@@ -214,6 +217,7 @@ class _Dispatcher(TorchDispatchMode):  # type: ignore[misc]
                     self._trial.writes.append([each.shape for each in _ordinary_tensors(named)])
 
     def _draw(self, func: Any, named: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """Notes a draw of random numbers, and returns constants instead, unless it may choose a branch."""
         generators, name = Generators(), func.overloadpacket.__name__
         result = run()
         first = _first(result)

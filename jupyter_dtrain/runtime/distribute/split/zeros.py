@@ -15,7 +15,7 @@ _NEARLY_ZERO = 1e-3
 
 
 def zeros_of(call: Call) -> list[Any]:
-    """Returns the tensors that are all but zero and could be a factor. Biases and running means are not."""
+    """Returns the tensors that are nearly zero and could be a factor, so no biases or running means."""
     own_layers = [each for each in call.module.modules() if not type(each).__module__.startswith("torch.nn.")]
     tensors = [
         *(each for name, each in call.module.named_parameters() if not name.endswith("bias")),
@@ -28,7 +28,7 @@ def zeros_of(call: Call) -> list[Any]:
 
 @contextlib.contextmanager
 def replaced(zeros: Sequence[Any]) -> Iterator[None]:
-    """Fills the tensors with numbers of the usual size. Autograd, which may have saved them, isn't told."""
+    """Fills the tensors with ordinary values for the length of a block, without autograd noticing."""
     saved, generator = [(each.data, each.data.clone()) for each in zeros], torch.Generator().manual_seed(0)
     try:
         for data, _ in saved:

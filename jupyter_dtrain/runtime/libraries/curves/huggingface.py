@@ -45,7 +45,7 @@ def _report_unlogged_loss(trainer: Any, tr_loss: Any, *_: Any, **__: Any) -> Non
     is_logged = strategy == "epoch" or (strategy == "steps" and state.logging_steps <= state.max_steps)
     if is_logged or not state.is_world_process_zero or trainer.control.should_log:
         return
-    if tr_loss.device.type == "xla":  # one rank's read of a lazy tensor may hang all
+    if tr_loss.device.type == "xla":  # reading an XLA tensor on only one rank may hang all ranks
         return
     step, start = state.global_step, trainer._globalstep_last_logged
     if step % math.ceil(state.max_steps / _POINTS) and step < state.max_steps:

@@ -18,6 +18,8 @@ _SECONDS_APART = 3  # between reports within an epoch, since reading a value wai
 
 @dataclass
 class _Epoch:
+    """Holds the progress of the running epoch."""
+
     number: int
     length: int | None  # in batches, if known
     batches: int = 0
@@ -63,6 +65,6 @@ def _on_batch_end(callbacks: Any, batch: int, logs: Any = None) -> None:
 
 
 def _has_own_values(model: Any) -> bool:
-    """Tells whether this rank's values are not merely rank 0's, as they are where ranks train one model."""
+    """Tells whether this rank should report. Where several ranks train one model, only rank 0 does."""
     replicas = getattr(getattr(model, "distribute_strategy", None), "num_replicas_in_sync", 1)
     return own_rank() == 0 or (replicas == 1 and os.environ.get("DTRAIN_FRAMEWORK") != "jax")

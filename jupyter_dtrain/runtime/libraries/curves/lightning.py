@@ -17,12 +17,12 @@ from ...protocol.events import FROM_WRITER
 from ..wrapping import listen
 from .reporting import are_writers_muted, mute_writers, report
 
-# Reading a value waits for the GPU. So reports are a hundredth of the batches so far apart, or a second.
+# Reading a value waits for the GPU. So the gap between reports is 1% of the batches so far, or a second.
 _SHARE_APART, _SECONDS_APART = 0.01, 1
 
 
 class _Pace:
-    """Chooses the batches of a loop to report, beside those that Lightning logs."""
+    """Chooses which batches of a loop to report, in addition to those that Lightning logs."""
 
     def __init__(self) -> None:
         self._batches, self._next_batch, self._next_time = 0, 0, 0.0
@@ -37,6 +37,8 @@ class _Pace:
 
 
 class _Progress:
+    """Holds what a trainer's reports need to remember between batches."""
+
     def __init__(self) -> None:
         self.paces: defaultdict[str, _Pace] = defaultdict(_Pace)  # by stage, such as "train"
         self.evaluated: dict[str, Any] = {}  # the values of the present evaluation's loaders so far
@@ -105,7 +107,7 @@ def _on_evaluation_end(connector: Any, *_: Any, **__: Any) -> None:
 def _values(connector: Any) -> dict[str, Any]:
     """Returns the present batch's or epoch's values. They are cached, so this waits for no other rank."""
     metrics = connector.metrics
-    if connector.trainer.strategy.root_device.type == "xla":  # one rank's read of a lazy tensor may hang all
+    if connector.trainer.strategy.root_device.type == "xla":  # a read on only one rank may hang all
         return dict(metrics["pbar"])
     monitored = metrics["callback"]  # has `loss` as well as `loss_step` or `loss_epoch`
     plain = [name for name in monitored if not {f"{name}_step", f"{name}_epoch"} & monitored.keys()]
@@ -122,5 +124,6 @@ def _on_fabric_log(fabric: Any, metrics: Any, step: int | None = None) -> None:
 
 
 def _on_csv_row(logger: Any, metrics: Any, step: int | None = None) -> None:
+    """Reports values that go straight to a `CSVLogger`, as those of `LearningRateMonitor` do."""
     if not are_writers_muted() and own_rank() == 0:
         report(step, metrics, FROM_WRITER)

@@ -1,4 +1,4 @@
-"""Sends the numbers that a library's methods are given to the agent."""
+"""Sends a library's metrics to the agent."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _thread = threading.local()
 
 
 def mute_writers(owner: Any, *names: str) -> None:
-    """Drops what these methods write to TensorBoard, for values that are reported another way."""
+    """Makes no curves from what these methods write to TensorBoard. The values are reported another way."""
 
     @around(owner, *names)
     def _(original: Any, /, *args: Any, **kwargs: Any) -> Any:

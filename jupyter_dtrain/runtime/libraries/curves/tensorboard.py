@@ -28,6 +28,7 @@ def adapt_tensorflow(summary: Any) -> None:
 
 
 def _write_scalar(original: Any, name: str, data: Any, step: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Calls `tf.summary.scalar`, and reports the value if it was written."""
     is_written = original(name, data, step, *args, **kwargs)
     with suppress(Exception):
         tf = sys.modules["tensorflow"]
@@ -76,7 +77,8 @@ def _folder(writer: Any) -> str:
 def _report(folder: str, step: Any, values: dict[str, Any]) -> None:
     """Reports scalars. A tag that goes to several folders is named after each, as in `val/loss`.
 
-    The first folder's values keep the plain tag, as some have been sent. `renamed` tells readers its name.
+    The first folder's values keep the plain tag, since some were already sent under it. The report's
+    `renamed` gives their full name.
     """
     if are_writers_muted():
         return

@@ -17,7 +17,7 @@ _NOT_DATA = ("Module", "Trainer", "type", "module")  # classes whose objects are
 
 
 class Identity(NamedTuple):
-    """Holds a digest of each side of a training."""
+    """Holds digests of what makes one training differ from another."""
 
     model: str  # the library, and the names and shapes of the parameters
     settings: str  # such as the learning rate
@@ -71,6 +71,7 @@ def _parts(value: Any, depth: int) -> Iterator[str]:
 
 
 def _contents(value: Any) -> list[Any]:
+    """Returns a sample of a container's, array's or table's items, or else an object's public attributes."""
     kinds = {cls.__name__ for cls in type(value).__mro__}
     if isinstance(value, Mapping):
         return [part for item in itertools.islice(value.items(), _SAMPLES) for part in item]
@@ -89,5 +90,6 @@ def _contents(value: Any) -> list[Any]:
 
 
 def _spread(length: int, most: int = _SAMPLES) -> list[int]:
+    """Returns at most `most` indices below `length`, evenly spaced."""
     count = min(length, most)
     return [number * length // count for number in range(count)]

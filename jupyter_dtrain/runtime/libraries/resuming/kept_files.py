@@ -18,18 +18,22 @@ Listing = dict[str, str]  # the stamp of each file, by its name
 
 
 class KeptFiles:
+    """Holds one training's checkpoint files in `checkpoint_dir()`, and knows where the library has them."""
+
     def __init__(self, training: Path, folders: Mapping[str, str]) -> None:
-        """`training` is the training's folder in `checkpoint_dir()`. `folders` has the paths by key."""
+        """Takes the training's folder in `checkpoint_dir()`, and the library's folders by key."""
         self._training, self.root = training, training / KEPT_FILES
         self._folders = {key: Path(os.path.realpath(path)) for key, path in folders.items()}
 
     def name_of(self, path: str) -> str:
+        """Returns a path's name, with the key of the innermost folder that holds it."""
         real = Path(os.path.realpath(Path(path).parent), Path(path).name)  # the file itself may be a link
         keys = [key for key, folder in self._folders.items() if folder in real.parents]
         key = max(keys, key=lambda key: len(self._folders[key].parts))
         return f"{key}/{real.relative_to(self._folders[key])}"
 
     def path_of(self, name: str) -> Path | None:
+        """Returns the present path for a name, or None if this attempt has no folder with its key."""
         key, _, rest = name.partition("/")
         return self._folders[key] / rest if key in self._folders else None
 
@@ -71,6 +75,7 @@ class KeptFiles:
             os.utime(folder, (times[folder], times[folder]))
 
     def are_intact(self, listings: Sequence[Listing]) -> bool:
+        """Tells whether every listed file is kept, and unchanged."""
         return all(_stamp(self.root / name) == listings[at][name] for name, at in _owners(listings).items())
 
     def release(self, path: str) -> None:
@@ -88,6 +93,7 @@ class KeptFiles:
 
 
 def _owners(listings: Sequence[Listing]) -> dict[str, int]:
+    """Returns for each file's name the lowest node that has the file."""
     return {name: node for node in reversed(range(len(listings))) for name in listings[node]}
 
 
@@ -112,6 +118,7 @@ def _stamp(file: Path) -> str:
 
 
 def _put(source: Path, target: Path, *, by_link: bool) -> None:
+    """Makes `target` a link to `source` or a copy of it, in one step, unless the two are already alike."""
     if _stamp(source) == _stamp(target):
         return
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ class _Fit:
     def __init__(self, training: Training) -> None:
         self.training, self.is_in_loop = training, False
         self._exits: contextlib.ExitStack | None = None  # set within `one_save`
-        self._latest: str | None = None  # None until something is saved, and "" if only weights are
+        self._latest: str | None = None  # None until something is saved, and "" if only weights are saved
 
     @contextlib.contextmanager
     def one_save(self, trainer: Any) -> Iterator[None]:
@@ -42,6 +42,7 @@ class _Fit:
                 self._exits = self._latest = None
 
     def before_saving(self, path: str, *, is_whole: bool) -> None:
+        """Notes a file that is about to be saved. `is_whole` is False if it will have only weights."""
         if self._latest is None and self._exits:
             self._exits.enter_context(self.training.saving())
         self._latest = path if is_whole else self._latest or ""
@@ -72,7 +73,10 @@ def adapt(library: Any) -> None:
 
 
 def _resume(start: Any, connector: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Wraps the loading of `ckpt_path`, by when the ranks are connected and the folders are chosen."""
+    """Loads an earlier attempt's checkpoint in place of `ckpt_path`, if there is one.
+
+    By the time Lightning loads a checkpoint, the ranks are connected and the folders are chosen.
+    """
     trainer = connector.trainer
     only_tunes = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
     if trainer.state.fn != "fit" or trainer in _fits or only_tunes or not can_follow(trainer.world_size):
@@ -104,6 +108,7 @@ def _dump(dump: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_loop(run: Any, loop: Any) -> None:
+    """Runs the training loop from the saved metrics and random state, and records its end."""
     trainer = loop.trainer
     if not (fit := _fits.get(trainer)) or _is_tuning():
         run(loop)
@@ -138,6 +143,7 @@ def _fit(fit: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
 def _save(
     save: Any, trainer: Any, filepath: Any, weights_only: Any = False, *args: Any, **kwargs: Any
 ) -> Any:
+    """Saves a checkpoint, and keeps it if the training loop is running."""
     if not (fit := _fits.get(trainer)) or not fit.is_in_loop:
         return save(trainer, filepath, weights_only, *args, **kwargs)
     with fit.one_save(trainer):
@@ -146,6 +152,7 @@ def _save(
 
 
 def _in_one_save(hook: Any, callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Runs a hook of `ModelCheckpoint`, and treats all that it saves and deletes as one save."""
     with _fits[trainer].one_save(trainer) if trainer in _fits else contextlib.nullcontext():
         hook(callback, trainer, *args, **kwargs)
 
@@ -172,7 +179,7 @@ def _identity_of(trainer: Any, folders: list[Any]) -> Identity:
 
 
 def _moved(value: Any, old: str, new: str) -> Any:
-    """Returns a callback's state with its paths in the folder `new`, or it would forget its best models."""
+    """Returns a callback's state with its paths moved from `old` to `new`, so that it finds its files."""
     if isinstance(value, dict):
         return {_moved(key, old, new): _moved(each, old, new) for key, each in value.items()}
     is_inside = isinstance(value, str) and f"{value}/".startswith(f"{old}/")

@@ -15,6 +15,8 @@ _FILE = "record.json"
 
 
 class Record(NamedTuple):
+    """Describes one training, and the checkpoints that are kept of it."""
+
     job: str
     number: int  # of the training, among those that its attempt began
     identity: Identity
@@ -53,7 +55,7 @@ def choose(new: Record, records: Mapping[str, Record], *, may_skip: bool) -> str
 
 
 def _may_be(new: Record, old: Record, may_skip: bool) -> bool:
-    """Tells whether a training that differs from the record in its turn still goes on from it."""
+    """Tells whether a training goes on from the record with its number, although their identities differ."""
     differences = {
         side for side, one, other in zip(Identity._fields, new.identity, old.identity) if one != other
     }

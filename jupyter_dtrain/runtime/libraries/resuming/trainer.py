@@ -32,6 +32,7 @@ def adapt(library: Any) -> None:
 def _train(
     train: Any, trainer: Any, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
+    """Trains from an earlier attempt's checkpoint if there is one, and records the training's end."""
     if trial is not None or trainer in _running or not can_follow(trainer.args.world_size):
         return train(trainer, resume_from_checkpoint, trial, *args, **kwargs)
     training = Training(_identity_of(trainer), [trainer.args.output_dir], resume_from_checkpoint)
@@ -52,6 +53,7 @@ def _train(
 
 
 def _save(save: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Saves a checkpoint, and keeps it unless it has only the model."""
     if not (training := _running.get(trainer)):
         save(trainer, *args, **kwargs)
         return
@@ -66,6 +68,7 @@ def _save(save: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _on_save(on_save: Any, handler: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs the callbacks' `on_save`, and keeps any changes that they make to the checkpoint."""
     control = on_save(handler, *args, **kwargs)
     for trainer, training in _running.items():
         if trainer.callback_handler is handler:
@@ -85,7 +88,7 @@ def _load_state(load: Any, cls: type, json_path: str) -> Any:
 
 
 def _log(log: Any, trainer: Any, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-    """Logs the summary of a training that had ended. The library would now give it a loss of 0."""
+    """Logs as usual, but repeats the summary of a training that had ended, whose loss would now be 0."""
     ended = _running[trainer].earlier_end(trainer.state.global_step) if trainer in _running else None
     if ended and "train_loss" in logs:
         logs = {**ended.values["output"].metrics}
@@ -93,7 +96,7 @@ def _log(log: Any, trainer: Any, logs: dict[str, Any], *args: Any, **kwargs: Any
 
 
 def _plan(plan: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Leaves no epoch to a training that is over, since the library checks only after a step."""
+    """Plans no epochs for a training that is over, since the library tests for the end only after a step."""
     epochs, *others, most_steps = plan(trainer, *args, **kwargs)
     resumed = _running[trainer].resumed if trainer in _running else None
     is_over = resumed and (resumed.is_over or resumed.step >= most_steps)

@@ -57,6 +57,8 @@ def can_follow(world_size: int) -> bool:
 
 
 class Training:
+    """Resumes one training from its record, and keeps the checkpoints that it then saves."""
+
     def __init__(self, identity: Identity, folders: Sequence[Any], given: object) -> None:
         """Puts back an earlier attempt's files. The library saves in `folders`, and was to load `given`."""
         self._rank = torch.distributed.get_rank() if _group_size() > 1 else 0
@@ -94,6 +96,7 @@ class Training:
         return self._record.step if self._record.latest else None
 
     def state_at_save(self) -> RankState:
+        """Returns this rank's state at the last kept checkpoint, or an empty state if there is none."""
         return self._read("saved") or RankState(0, {}, {})
 
     def earlier_end(self, step: int) -> RankState | None:
@@ -115,7 +118,7 @@ class Training:
                 entered = time.monotonic()
                 yield
                 inside = time.monotonic() - entered
-        except _NotKept as error:  # the block has raised, so the checkpoint before stands
+        except _NotKept as error:  # the block has raised, so the previous checkpoint still counts
             _say(f"This checkpoint could not be kept for a retry or --resume: {error}")
         self._spent += time.monotonic() - started - inside
 
@@ -131,7 +134,10 @@ class Training:
     def keep(
         self, latest: str, needed: Iterable[Any], state: dict[str, Any], step: int, is_over: bool
     ) -> None:
-        """Keeps the checkpoint just saved, or the one before if `latest` is "". It refers to `needed`."""
+        """Keeps the checkpoint just saved, or the one before if `latest` is "".
+
+        `needed` has the paths of other checkpoints that it refers to, such as the best one.
+        """
         self._follow_deletions()
         if self._skips:
             return
@@ -172,6 +178,7 @@ class Training:
         return values
 
     def _put_back(self) -> None:
+        """Gives each node the checkpoints that it had, and says where the training resumes."""
         for is_first in (True, False):  # in turn, since the nodes may share a disk
             if self._rank in self._leaders and is_first == (self._rank == 0):
                 node = self._leaders.index(self._rank)
@@ -191,6 +198,7 @@ class Training:
             self._files.remove(deleted)
 
     def _listings(self) -> tuple[dict[str, str], ...]:
+        """Returns each node's files of the kept checkpoints."""
         _gather(None)
         listings = _gather(self._files.listing(self._record.names) if self._rank in self._leaders else {})
         return tuple(listings[rank] for rank in self._leaders)
@@ -198,7 +206,7 @@ class Training:
     def _store(
         self, listings: tuple[dict[str, str], ...] | None, moment: str = "", state: RankState | None = None
     ) -> None:
-        """Writes the record, with the files if they are listed anew, and the ranks' state at that moment."""
+        """Writes the record, any listed files, and the ranks' `state` under the name `moment`."""
         is_stopping, states = zip(*_gather((beside_channel(RANKS_STOPPING).exists(), state)))
         if any(is_stopping):  # a callback may stop the training on SIGTERM, which does not finish it
             self._record = self._record._replace(is_over=False, has_ended=False)
@@ -227,11 +235,11 @@ class Training:
 
 
 class _NotKept(Exception):
-    """Raised when a checkpoint can't be put into `checkpoint_dir()`. The training goes on."""
+    """Says that a checkpoint can't be put into `checkpoint_dir()`. The training goes on."""
 
 
 def _claim(new: Record, trainings: Path, folders: Sequence[Any]) -> tuple[str, Record] | None:
-    """Returns the name of the training's folder, and its record so far. None means not to keep it."""
+    """Chooses the training's folder, and returns its name and its record so far, or None to keep nothing."""
     if beside_channel(RANKS_STOPPING).exists():  # it may start from a training that was cut short
         return None
     begun = beside_channel(TRAININGS_BEGUN)  # a file, since the code may spawn new ranks for each training

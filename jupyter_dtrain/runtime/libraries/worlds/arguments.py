@@ -32,6 +32,8 @@ class Strategy(NamedTuple):
 
 
 class _Contradiction(NamedTuple):
+    """Holds an argument as the code wrote it, and what to write in its place."""
+
     written: str
     to_write: str
 
@@ -55,6 +57,7 @@ def problems(library: str, arguments: Mapping[str, Any], shape: JobShape) -> lis
 
 
 def check(library: str, arguments: Mapping[str, Any], shape: JobShape) -> None:
+    """Raises an error with the `problems` of the arguments, if they have any."""
     if found := problems(library, arguments, shape):
         raise DTrainError("\n".join(found))
 
@@ -86,6 +89,7 @@ def device_count(devices: object) -> int | None:
 
 
 def _layout_problems(library: str, arguments: Mapping[str, Any], shape: JobShape) -> Iterator[str]:
+    """Yields the reasons why the library can't use the job's nodes and GPUs as they are arranged."""
     if library == LIGHTNING and len(set(shape.procs)) > 1:
         yield f"Lightning needs equal nodes, and the job has {shape}. Give every node the same --procs."
     if any(shape.gpus) and not all(shape.gpus):
@@ -99,6 +103,7 @@ def _layout_problems(library: str, arguments: Mapping[str, Any], shape: JobShape
 
 
 def _of_size(arguments: Mapping[str, Any], shape: JobShape) -> Iterator[_Contradiction]:
+    """Yields `devices` and `num_nodes` if they differ from the job's."""
     procs, nodes = shape.procs[0], len(shape.procs)
     to_write = f"devices={procs}, num_nodes={nodes}"
     if device_count(arguments.get("devices")) not in (None, procs):
@@ -108,6 +113,7 @@ def _of_size(arguments: Mapping[str, Any], shape: JobShape) -> Iterator[_Contrad
 
 
 def _of_strategy(strategy: object) -> Iterator[_Contradiction]:
+    """Yields a strategy that uses only one process, or that starts its own."""
     name = _name_of(strategy)
     written = f"strategy={name}(…)" if isinstance(strategy, Strategy) else f'strategy="{name}"'
     if name in _IN_ONE_PROCESS:
@@ -119,6 +125,7 @@ def _of_strategy(strategy: object) -> Iterator[_Contradiction]:
 
 
 def _of_hardware(library: str, arguments: Mapping[str, Any], shape: JobShape) -> Iterator[_Contradiction]:
+    """Yields the arguments that ask for the CPU in a job with GPUs, or for a GPU that the job lacks."""
     unusable = ["mps", *["cpu"] * any(shape.gpus), *["gpu", "cuda"] * (shape.has_gpus is False)]
     if library == LIGHTNING and arguments.get("accelerator") in unusable:
         yield _Contradiction(_written("accelerator", arguments), 'accelerator="auto"')

@@ -37,6 +37,7 @@ def share_files(trainer: Any) -> None:
 
 
 def _copy(strategy: Any, path: str) -> None:
+    """Copies a file from rank 0 to each node that lacks it. All ranks must call this."""
     is_lacking = strategy.local_rank == 0 and not os.path.exists(path)
     if not strategy.reduce_boolean_decision(is_lacking, all=False):
         return

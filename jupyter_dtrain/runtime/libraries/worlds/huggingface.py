@@ -38,6 +38,7 @@ def adapt_accelerator(module: Any) -> None:
 
 
 def _join_ranks(original: Any, state: Any, cpu: bool = False, **kwargs: Any) -> None:
+    """Creates Accelerate's state with a world of all ranks. On CPUs, that takes `cpu=True`."""
     if not is_one_of_several_ranks():
         original(state, cpu or _is_started_by_code_on_cpu(), **kwargs)
         return
@@ -62,6 +63,7 @@ def _check_arguments(original: Any, arguments: Any, *args: Any, **kwargs: Any) -
 
 
 def _train(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Trains if the trainer has all the job's ranks, and then gives the other nodes the best weights."""
     shape = shape_of_this_job()
     check_world(TRANSFORMERS, trainer.args.world_size, shape)
     result = original(trainer, *args, **kwargs)
@@ -79,6 +81,7 @@ def _save_model(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _prepare_model(original: Any, accelerator: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Prepares a model for DDP, with a search for unused parameters unless the code has chosen options."""
     if not _would_wrap(accelerator, model) or kwargs.get("evaluation_mode"):
         return original(accelerator, model, *args, **kwargs)
     # A model that the kernel has prepared is marked, and would get no wrapper to average its gradients.

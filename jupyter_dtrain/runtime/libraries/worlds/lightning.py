@@ -46,6 +46,7 @@ def adapt_fabric(library: Any) -> None:
 
 
 def _make_trainer(package: str, original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Creates a `Trainer` with the job's shape, unless its arguments ask for a single device."""
     shape, given = shape_of_this_job(), _given(kwargs)
     if f"{package}.cli" in sys.modules and given.get("num_nodes") == 1:
         del given["num_nodes"]  # LightningCLI passes every default
@@ -61,6 +62,7 @@ def _make_trainer(package: str, original: Any, trainer: Any, *args: Any, **kwarg
 
 
 def _make_fabric(package: str, original: Any, fabric: Any, *args: Any, **kwargs: Any) -> None:
+    """Creates a `Fabric` with the job's shape, and launches it if the code chose no strategy."""
     shape, given = shape_of_this_job(), _given(kwargs)
     original(fabric, *args, **_fitted(package, kwargs, given, shape))
     check_world("Fabric", fabric.world_size, shape)
@@ -70,6 +72,7 @@ def _make_fabric(package: str, original: Any, fabric: Any, *args: Any, **kwargs:
 
 
 def _fit(original: Any, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Fits if the trainer has all the job's ranks, and then gives the other nodes its checkpoints."""
     shape = shape_of_this_job()
     if trainer.world_size != shape.world_size:
         check(LIGHTNING, {"devices": trainer.num_devices, "num_nodes": trainer.num_nodes}, shape)

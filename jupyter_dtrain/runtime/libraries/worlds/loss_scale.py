@@ -30,6 +30,7 @@ class _Count(torch.Tensor):  # type: ignore[misc]
 
 
 def compute_loss(original: Any, trainer: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Returns `Trainer`'s loss, divided by the number of ranks if the model ignores the number of labels."""
     count = kwargs.get("num_items_in_batch")
     if not (isinstance(count, torch.Tensor) and _is_multiplied(trainer)):
         return original(trainer, model, *args, **kwargs)
@@ -47,6 +48,7 @@ def compute_loss(original: Any, trainer: Any, model: Any, *args: Any, **kwargs: 
 
 
 def _is_multiplied(trainer: Any) -> bool:
+    """Tells whether this trainer multiplies the loss by the number of ranks."""
     takes_count = getattr(trainer, "model_accepts_loss_kwargs", False) or trainer.compute_loss_func
     has_whole_model = getattr(trainer, "get_tp_size", lambda: 1)() == 1
     is_replicated = trainer.accelerator.distributed_type.value.startswith("MULTI_") and has_whole_model

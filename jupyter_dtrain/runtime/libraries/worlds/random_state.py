@@ -16,7 +16,7 @@ _may_draw_same_batches = False
 
 
 def start_alike() -> bool:
-    """Seeds the generators as the job's other ranks and attempts do. Returns False if it has none."""
+    """Seeds the generators as the job's other ranks and attempts do. Returns False if there can be none."""
     global _may_draw_same_batches
     _may_draw_same_batches = is_one_of_several_ranks()
     may_be_retried = os.environ["DTRAIN_WORLD_SIZE"] == "1" and os.environ[RETRIES_VARIABLE] != "0"
@@ -26,9 +26,10 @@ def start_alike() -> bool:
 
 
 def watch(cls: Any, preparing: str) -> None:
-    """Seeds the ranks apart at the first `backward`, unless the method `preparing` has shared out a loader.
+    """Gives each rank its own seed at the first `backward`, unless `preparing` has shared out a loader.
 
-    The code then draws its own batches, which must differ between the ranks.
+    `preparing` names a method of `cls`. Without such a loader, the code draws its own batches, which must
+    differ between the ranks.
     """
     listen(cls, preparing, before=_on_loader)
     listen(cls, "backward", before=_on_backward)

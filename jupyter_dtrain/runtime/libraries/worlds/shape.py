@@ -12,6 +12,8 @@ from ...protocol.rank_channel import NO_NCCL_VARIABLE
 
 
 class JobShape(NamedTuple):
+    """Holds the number of ranks and GPUs on each of a job's nodes."""
+
     procs: tuple[int, ...]  # by node
     gpus: tuple[int, ...]  # how many each node asked for
     has_gpus: bool | None  # whether the ranks will find GPUs, or None if only the nodes can tell

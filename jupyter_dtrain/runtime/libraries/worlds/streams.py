@@ -11,7 +11,7 @@ from ...graph.reduction import itself
 
 
 class SharedStream:
-    """Stands in for a loader. Every rank reads all its batches, and keeps one in `ranks`."""
+    """Replaces a loader. Every rank reads all its batches, and keeps one of every `ranks`."""
 
     def __init__(self, loader: Any, rank: int, ranks: int) -> None:
         self._loader, self._rank, self._ranks = loader, rank, ranks
