@@ -51,7 +51,8 @@ def _accept(store: Any, size: int) -> list[Connection]:
         while len(connections) < size - 1:
             with listener.accept()[0] as peer, contextlib.suppress(OSError):
                 peer.settimeout(_GREETING_SECONDS)  # a port scanner may say nothing
-                greeting = peer.recv(_RANK_BYTES + _KEY_BYTES)
+                with peer.makefile("rb") as stream:
+                    greeting = stream.read(_RANK_BYTES + _KEY_BYTES)
                 if hmac.compare_digest(greeting[_RANK_BYTES:], key):
                     peer.sendall(b"!")
                     connections[int.from_bytes(greeting[:_RANK_BYTES], "big")] = _framed(peer)

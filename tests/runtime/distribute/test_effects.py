@@ -60,7 +60,7 @@ FILES = """
                 with h5py.File(f"{folder}/all.h5", "a") as file:
                     file[str(epoch)] = epoch
                     seen.append(list(file))
-                with sqlite3.connect(f"{folder}/runs.db") as database:
+                with sqlite3.connect(f"{folder}/.runs.db") as database:
                     database.execute("CREATE TABLE IF NOT EXISTS runs (epoch)")
                     database.execute("INSERT INTO runs VALUES (?)", [epoch])
                     seen.append(database.execute("SELECT * FROM runs").fetchall())
@@ -119,7 +119,7 @@ def test_output_and_files_are_those_of_one_process(project, tmp_path_factory):
     assert (kept / "large.bin").stat().st_size == rank_folders.LARGEST_COPY + 2
     for folder in (kept / "out", outside):
         assert (folder / "train.log").read_text() == "epoch 0\nepoch 1\nepoch 2\n"
-        with closing(sqlite3.connect(folder / "runs.db")) as database:
+        with closing(sqlite3.connect(folder / ".runs.db")) as database:
             assert database.execute("SELECT * FROM runs").fetchall() == [(0,), (1,), (2,)]
 
 

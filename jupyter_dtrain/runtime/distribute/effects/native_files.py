@@ -146,7 +146,8 @@ def _connect(call: Call) -> Any:
         if not _is_large(place):
             files.separate(place, keeps_content=True)
         return _at(call, place, query)() if places.redirected(path) is not path else call()
-    if "/." in place or not (turn := files.turn_at(place, by_any_library=True)):  # a hidden folder is a cache
+    is_cache = "/." in place and not callers.is_asked_for(place)  # a library's own, in a hidden folder
+    if is_cache or not (turn := files.turn_at(place, by_any_library=True)):
         return _at(call, _databases[place], query)() if place in _databases and is_repeating() else call()
     if not (turn.is_mine or _is_large(place) or (place in _databases and os.path.exists(place))):
         _copy_database(place)

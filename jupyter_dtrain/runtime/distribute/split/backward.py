@@ -138,7 +138,7 @@ def _grad(original: Any, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -
         return _run(lambda: original(outputs, inputs, **options), set(), _creates_graph(args, kwargs))
     # One rank's rows may leave a parameter unused that another's use.
     lenient = {**options, "allow_unused": True, "materialize_grads": False}
-    found = _derive(
+    found = _differentiate(
         lambda targets: original(outputs, targets, **lenient), inputs, _creates_graph(args, kwargs)
     )
     for index in (index for index, each in enumerate(found) if each is None):
@@ -161,11 +161,11 @@ def _grad_in_turns(grad: Callable[..., Any], options: dict[str, Any]) -> tuple[A
     return tuple(None if each[0] is None else torch.stack(each) for each in zip(*turns))
 
 
-def _derive(derive_by: Callable[[Any], Any], inputs: Sequence[Any], has_graph: bool) -> list[Any]:
+def _differentiate(gradients_by: Callable[[Any], Any], inputs: Sequence[Any], has_graph: bool) -> list[Any]:
     """Returns the whole batch's gradients of `inputs`, which include split calls' parameters or outputs."""
     insides = [Original.of(each) for each in inputs]
     targets = [inside.edge if inside else each for each, inside in zip(inputs, insides)]
-    found = list(_run(lambda: derive_by(targets), set(), has_graph))
+    found = list(_run(lambda: gradients_by(targets), set(), has_graph))
     split = [index for index, each in enumerate(inputs) if _is_split(each)]
     with torch.set_grad_enabled(has_graph):
         means = gradients.means([inputs[index] for index in split], [found[index] for index in split])

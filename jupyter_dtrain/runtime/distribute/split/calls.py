@@ -30,7 +30,7 @@ _TRACED = "it is being traced"
 _NO_ROWS = "it is given no tensor with rows"
 _FEW_ROWS = "it fails on the single row that a rank would get"
 # These reasons are usually temporary, as for a last batch, a sample or a first call.
-_PASSING = (
+_TEMPORARY = (
     _SINGLE_ROW,
     _UNINITIALISED,
     _TRACED,
@@ -42,7 +42,7 @@ _PASSING = (
 
 
 @dataclasses.dataclass
-class _Verdict:
+class _CheckResult:
     """Holds the result of checking one kind of call, and when to check it again."""
 
     plan: Plan | None
@@ -52,7 +52,7 @@ class _Verdict:
     coincidences: int = 0  # without a plan: sizes that were equal, and may have misled the check
 
     def holds_for(self, call: Call, first: int) -> bool:
-        """Tells whether the verdict applies to a call, which then needs no new check."""
+        """Tells whether the result applies to a call, which then needs no new check."""
         if self.due <= _calls.count:
             return False
         return (
@@ -86,7 +86,7 @@ def patch() -> None:
         return outermost(self, args, kwargs, compiling.around())
 
     torch.nn.Module.__call__ = call
-    compiling.pass_over(call, _forward, compiling.around)
+    compiling.leave_untraced(call, _forward, compiling.around)
     compiling.patch(original)
     backward.patch()
     when_imported("torch.utils.checkpoint", recomputation.patch)
@@ -118,11 +118,11 @@ def _outermost(module: Any, args: Any, kwargs: dict[str, Any], compiler: Any) ->
                 output, reason = _try_to_split(call)
             if not reason:
                 return output
-        is_passing, is_training = reason in _PASSING, _is_training(model)
+        is_temporary, is_training = reason in _TEMPORARY, _is_training(model)
         if not _calls.is_in_whole:
-            progress.note_whole(model.name, is_training, reason, is_passing)
+            progress.note_whole(model.name, is_training, reason, is_temporary)
         is_minor = not is_training and model.row_dim is not None  # as are the steps of `generate`
-        has_parts = not (obstacle or is_passing or is_minor or model.is_compiled)
+        has_parts = not (obstacle or is_temporary or is_minor or model.is_compiled)
     with _setting("is_in_whole" if has_parts else "is_inside"):
         return forward(module, *args, **kwargs)
 
@@ -150,35 +150,35 @@ def _try_to_split(call: Call) -> tuple[Any, str]:
     if first is None or _has_one_row(call, first):
         has_tensor = any(isinstance(each, torch.Tensor) for each in call.leaves[: call.argument_count])
         return None, _SINGLE_ROW if has_tensor else _NO_ROWS
-    verdict = model.kinds.get(_kind(call, first))
-    if not verdict or not verdict.holds_for(call, first):
-        verdict = _check(call, first, attempt=0)
+    result = model.kinds.get(_kind(call, first))
+    if not result or not result.holds_for(call, first):
+        result = _check(call, first, attempt=0)
     for attempt in range(1, _ATTEMPTS + 1):
-        if not verdict.plan:
-            return None, _shortage_of_rows(call, first) or verdict.reason
-        shares = Shares(verdict.plan.rows_of(call) or 0, group)
+        if not result.plan:
+            return None, _shortage_of_rows(call, first) or result.reason
+        shares = Shares(result.plan.rows_of(call) or 0, group)
         _calls.splits += 1
         try:
-            split = SplitCall(call, verdict.plan, shares)
+            split = SplitCall(call, result.plan, shares)
             output = split.run(
-                is_checked=verdict.checked == _calls.count, compares=drift.is_due(_calls.splits)
+                is_checked=result.checked == _calls.count, compares=drift.is_due(_calls.splits)
             )
         except OffPlan as problem:
             reason = str(problem)
             if attempt < _ATTEMPTS:
-                verdict = _check(call, first, attempt=_calls.count + attempt)
+                result = _check(call, first, attempt=_calls.count + attempt)
         else:
             model.misses = 0
             progress.note_split(model.name, _is_training(model), shares.counts)
             return output, ""
     model.misses += 1
     if model.misses >= _ATTEMPTS:
-        verdict.plan, verdict.reason = None, reason
+        result.plan, result.reason = None, reason
     return None, reason
 
 
-def _check(call: Call, first: int, attempt: int) -> _Verdict:
-    """Checks a call, and stores and returns the verdict on its kind. `first` is the index of its batch."""
+def _check(call: Call, first: int, attempt: int) -> _CheckResult:
+    """Checks a call, and stores and returns the result for its kind. `first` is the index of its batch."""
     model = call.model
     drift.require_equal(f"the weights of `{model.name}`", model.parameters)
     found, earlier = _find_plan(call, attempt), model.kinds.get(_kind(call, first))
@@ -187,25 +187,25 @@ def _check(call: Call, first: int, attempt: int) -> _Verdict:
         found = rechecking.confirmed(call, earlier.plan, found, functools.partial(_find_plan, call), calls)
     if (
         isinstance(found, str)
-        and found not in _PASSING
+        and found not in _TEMPORARY
         and model.add_batch_size(call.leaves[first].shape[:2])
     ):
         call.read_inputs()
         found = _find_plan(call, attempt)
     kind, due = _kind(call, first), _RECHECK_FACTOR * (_calls.count + 1)
     if isinstance(found, Plan):
-        verdict = _Verdict(
+        result = _CheckResult(
             found.including(getattr(model.kinds.get(kind), "plan", None)), "", _calls.count, due
         )
     else:
         due = 0 if found == checking.EQUAL_ROWS else due
-        verdict = _Verdict(None, found, _calls.count, due, plans.coincidences(call, first))
+        result = _CheckResult(None, found, _calls.count, due, plans.coincidences(call, first))
     if len(model.kinds) >= _MOST_KINDS:
         del model.kinds[next(iter(model.kinds))]
-    model.kinds[kind] = verdict
-    if verdict.plan:
-        model.row_dim = verdict.plan.division[first]
-    return verdict
+    model.kinds[kind] = result
+    if result.plan:
+        model.row_dim = result.plan.division[first]
+    return result
 
 
 def _find_plan(call: Call, attempt: int) -> Plan | str:
@@ -222,7 +222,7 @@ def _find_plan(call: Call, attempt: int) -> Plan | str:
 
 
 def _kind(call: Call, first: int) -> Hashable:
-    """Returns the key of a call's verdict: its kind, and whether a rank might get fewer than two rows."""
+    """Returns the key of a call's result: its kind, and whether a rank might get fewer than two rows."""
     return call.kind(), tuple([size < 2 * world().size for size in call.leaves[first].shape[:2]])
 
 

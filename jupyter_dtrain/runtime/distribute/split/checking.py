@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from .. import state
-from . import derivation, plans
+from . import differentiation, plans
 from .classification import treatment_for
 from .comparison import Comparison
-from .derivation import is_derived
+from .differentiation import needs_gradient
 from .holders import Entry
 from .interception import Treatment, names_of
 from .lazy import LazyTensor
@@ -27,7 +27,7 @@ KEEPS_MORE = "it keeps something new at every call"
 EQUAL_ROWS = "its rows are all equal, so that a check can't tell whether it mixes them"
 _FAILS = "it fails on a part of the batch"
 # What a trial on more rows may cost: the size of its largest tensor, and the torch kernels it runs.
-_MOST_BYTES, _MOST_KERNELS = 16 << 20, 20_000
+_MOST_BYTES, _MOST_OPERATORS = 16 << 20, 20_000
 _HALF_TYPES = {torch.float16, torch.bfloat16}
 
 
@@ -119,38 +119,42 @@ class _Check:
         self._halves = self._rows[: self._counts[0]], self._rows[self._counts[0] :]
         self._parameters = [each for each in call.model.parameters if each.requires_grad]
         self._dims = [*division, *[None] * len(self._parameters)]  # of the inputs, then the parameters
-        self._derived = {index for index in range(call.argument_count) if is_derived(call.leaves[index])}
+        self._with_gradients = {
+            index for index in range(call.argument_count) if needs_gradient(call.leaves[index])
+        }
         self._whole, self._treatment, self._totals = Trial(), Treatment(), Totals()
         self._sizes: list[float] = []  # of the whole's outputs
 
     def plan(self) -> Plan:
         """Runs the trials and returns the plan, or raises `Unsplittable`."""
         whole = self._whole
-        expected = self._derive(whole, self._rows)
+        expected = self._differentiate(whole, self._rows)
         self._require_known_state()
         comparison = Comparison(whole, self._counts)
         parts = [Trial(), Trial()]
-        gradients = [self._derive(part, rows) for part, rows in zip(parts, self._halves)]
+        gradients = [self._differentiate(part, rows) for part, rows in zip(parts, self._halves)]
         self._treatment, checked = treatment_for([whole, *parts])
         if self._treatment.row_reductions:
             parts.clear()  # which frees their outputs
-            parts, gradients = self._derive_with_totals(comparison)
+            parts, gradients = self._differentiate_with_totals(comparison)
         layouts = comparison.layouts(parts)
         comparison.require_same_changes(parts)
-        comparison.require_gradients(derivation.combined(gradients, self._dims), expected)
+        comparison.require_gradients(differentiation.combined(gradients, self._dims), expected)
         whole.leaves = parts[0].leaves = []
         self._look_further(parts[1], comparison, layouts)
         changed = {key: holder for key, (holder, _) in whole.changes.items()}
         outputs, reads_values = {whole.outline: layouts}, whole.reads_values
-        return Plan(self._division, outputs, self._treatment, checked, self._derived, changed, reads_values)
+        return Plan(
+            self._division, outputs, self._treatment, checked, self._with_gradients, changed, reads_values
+        )
 
     def _look_further(self, part: Trial, comparison: Comparison, layouts: Sequence[Any]) -> None:
         """Runs trials for what the first ones can miss. It skips any in which the model raises an error."""
         with contextlib.suppress(Exception):
-            self._exchange_a_row(part, comparison, layouts)
+            self._replace_a_row(part, comparison, layouts)
         part.leaves = []
         with contextlib.suppress(Exception), torch.no_grad():
-            self._add_rows(len(self._whole.kernels) - len(part.kernels), comparison, layouts)
+            self._add_rows(len(self._whole.operators) - len(part.operators), comparison, layouts)
         if self._treatment.row_reductions and self._whole.reads_values:
             with contextlib.suppress(Exception):
                 self._repeat_a_row()
@@ -168,28 +172,28 @@ class _Check:
             self._call.model.add_state(new)
             raise _FoundState
 
-    def _derive_with_totals(self, comparison: Comparison) -> tuple[list[Trial], list[Any]]:
+    def _differentiate_with_totals(self, comparison: Comparison) -> tuple[list[Trial], list[Any]]:
         """Runs the parts again, each as if other ranks had added their rows to its reductions."""
         recorded = self._totals
         trial = Trial(self._treatment, recorded)
-        of_totals = self._derive(trial, self._rows, by=recorded.own)
+        of_totals = self._differentiate(trial, self._rows, by=recorded.own)
         # A running mean may be nothing but rounding, so the parts must match one made from the same totals.
         self._whole.changes, trial.leaves = {**self._whole.changes, **trial.changes}, []
         replayed = [Totals(recorded), Totals(recorded)]
         parts = [Trial(self._treatment, totals) for totals in replayed]
         gradients = [
-            self._derive(part, rows, more=(totals.own, of_totals))
+            self._differentiate(part, rows, more=(totals.own, of_totals))
             for part, rows, totals in zip(parts, self._halves, replayed)
         ]
         for total, is_maximum, *own in zip(recorded.own, recorded.maxima, *(each.own for each in replayed)):
             comparison.require_total(total, own, is_maximum)
         return parts, gradients
 
-    def _exchange_a_row(self, part: Trial, comparison: Comparison, layouts: Sequence[Any]) -> None:
+    def _replace_a_row(self, part: Trial, comparison: Comparison, layouts: Sequence[Any]) -> None:
         """Requires that replacing one row changes no bit of the others' results, to show slight mixing."""
         rows = self._halves[1]
         other = self._replay([rows[0], self._rows[0], *rows[2:]], self._totals)
-        if part.is_exact and other.kernels == part.kernels:
+        if part.is_exact and other.operators == part.operators:
             kept = [0, *range(2, len(rows))]
             if not comparison.are_identical(part, other, layouts, kept):
                 other.leaves = []
@@ -197,10 +201,12 @@ class _Check:
                 if comparison.are_identical(part, again, layouts, range(len(rows))):
                     raise Unsplittable(DEPENDS_ON_OTHER_ROWS)
 
-    def _add_rows(self, kernels_per_row: int, comparison: Comparison, layouts: Sequence[Any]) -> None:
+    def _add_rows(self, operators_per_row: int, comparison: Comparison, layouts: Sequence[Any]) -> None:
         """Requires that a part's rows give the same results in as large a batch as is cheap to run."""
         own, few = self._halves[1], len(self._rows)
-        affordable = min(_MOST_BYTES * few // self._whole.largest, _MOST_KERNELS // max(1, kernels_per_row))
+        affordable = min(
+            _MOST_BYTES * few // self._whole.largest, _MOST_OPERATORS // max(1, operators_per_row)
+        )
         rows = sorted({*range(min(self._batch_size, affordable)), *own})
         if len(rows) > 2 * few:
             totals = Totals()
@@ -220,7 +226,9 @@ class _Check:
         trial.run(self._call, self._inputs(rows))
         return trial
 
-    def _derive(self, trial: Trial, rows: Sequence[int], by: Any = None, more: Any = ((), ())) -> list[Any]:
+    def _differentiate(
+        self, trial: Trial, rows: Sequence[int], by: Any = None, more: Any = ((), ())
+    ) -> list[Any]:
         """Runs a trial and its backward pass, and returns samples of the inputs' and parameters' gradients.
 
         If `by` has tensors, it returns their gradients instead. `more` has tensors beside the outputs for the
@@ -233,20 +241,20 @@ class _Check:
         def run_backward() -> None:
             if trial is self._whole:
                 self._require_different_rows(inputs)
-                derivation.require_known_leaves(trial, targets)
-                self._sizes = derivation.sizes_of(trial.leaves)
+                differentiation.require_known_leaves(trial, targets)
+                self._sizes = differentiation.sizes_of(trial.leaves)
             elif trial.outline != self._whole.outline:
                 raise Unsplittable("the form of what it returns depends on its rows")
             whole = self._whole.leaves if len(rows) < len(self._rows) else None
-            starts = derivation.starts(trial.leaves, self._sizes, zip(*more), whole)
-            found.extend(derivation.gradients(starts, targets))
+            starts = differentiation.starts(trial.leaves, self._sizes, zip(*more), whole)
+            found.extend(differentiation.gradients(starts, targets))
 
         trial.run(self._call, inputs, run_backward)
         if by is not None:
             return found
-        self._derived |= {index for index in range(len(inputs)) if found[index] is not None}
-        derivation.require_dense(self._parameters, found[len(inputs) :], self._call.model.sparse)
-        return list(map(derivation.sample, found, targets, self._dims))
+        self._with_gradients |= {index for index in range(len(inputs)) if found[index] is not None}
+        differentiation.require_dense(self._parameters, found[len(inputs) :], self._call.model.sparse)
+        return list(map(differentiation.sample, found, targets, self._dims))
 
     def _inputs(self, rows: Sequence[int]) -> list[Any]:
         """Returns the call's inputs for some of its rows, detached from the code's autograd graph."""
@@ -255,7 +263,7 @@ class _Check:
             if isinstance(leaf, LazyTensor) and (index < self._call.argument_count or dim is not None):
                 leaf = leaf.whole()
             part = leaf if dim is None else plans.select_rows(leaf, dim, rows)
-            inputs.append(part.detach().requires_grad_() if is_derived(leaf) else part)
+            inputs.append(part.detach().requires_grad_() if needs_gradient(leaf) else part)
         return inputs
 
     def _require_different_rows(self, inputs: Sequence[Any]) -> None:

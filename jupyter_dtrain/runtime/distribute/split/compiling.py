@@ -33,7 +33,7 @@ def patch(module_call: Any) -> None:
     when_imported("torch._dynamo", _allow_graph_breaks)
 
 
-def pass_over(*functions: Any) -> None:
+def leave_untraced(*functions: Any) -> None:
     """Lets the compiler trace through these functions from the user's code, but never begin a graph there."""
     _passed_over.update(each.__code__ for each in functions)
 
@@ -45,7 +45,7 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         return (disabled if _Compiler.is_used else function)(*args, **kwargs)
 
-    pass_over(run)
+    leave_untraced(run)
     return run
 
 

@@ -48,7 +48,9 @@ def require_equal(what: str, values: Iterable[Any]) -> None:
 
 def _is_close(ours: list[float], theirs: list[float]) -> bool:
     scale = max((abs(each) for each in theirs if math.isfinite(each)), default=0)
-    is_whole = all(each.is_integer() for each in ours + theirs)
-    allowed = 0 if is_whole and scale < 1 << 20 else _TOLERANCE * scale + 1e-6
-    pairs = zip(ours, theirs)
-    return len(ours) == len(theirs) and not any(abs(first - second) > allowed for first, second in pairs)
+    is_integer = all(each.is_integer() for each in ours + theirs)
+    allowed = 0 if is_integer and scale < 1 << 20 else _TOLERANCE * scale + 1e-6
+    return len(ours) == len(theirs) and not any(
+        abs(first - second) > allowed or math.isnan(first) != math.isnan(second)
+        for first, second in zip(ours, theirs)
+    )

@@ -129,17 +129,17 @@ def means(parameters: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
     forms = [None if each is None else (each.is_sparse, each.requires_grad, each.shape) for each in gradients]
     results: list[Any] = []
     for parameter, own, *others in zip(
-        parameters, gradients, *group.exchange("derives by parameters", forms)
+        parameters, gradients, *group.exchange("computes gradients by parameters", forms)
     ):
         if not (known := [each for each in others if each]):
             results.append(None)
             continue
-        are_sparse, are_derived, shapes = zip(*known)
+        are_sparse, need_gradients, shapes = zip(*known)
         if any(are_sparse):
             results.append(_sparse_mean(parameter, own))
             continue
         own = parameter.new_zeros(shapes[0]) if own is None else own
-        if any(are_derived) and not own.requires_grad:  # or a later pass would differ between the ranks
+        if any(need_gradients) and not own.requires_grad:  # or a later pass would differ between the ranks
             own = own.detach().requires_grad_()
         results.append(leave(own, group, is_equal=False))
     return results

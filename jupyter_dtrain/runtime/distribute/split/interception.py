@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import reductions
-from .compiling import pass_over, uncompiled
+from .compiling import leave_untraced, uncompiled
 
 _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 # These can't mix rows. A model may call them only under autocast or checkpointing, which a check turns off.
@@ -153,4 +153,4 @@ def _calling_code() -> Hashable:
 
 
 _run_uncompiled = uncompiled(Interceptor.run)
-pass_over(Interceptor.__torch_function__, use_of)
+leave_untraced(Interceptor.__torch_function__, use_of)

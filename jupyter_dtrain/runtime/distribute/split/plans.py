@@ -27,7 +27,7 @@ class Plan:
     outputs: dict[Hashable, list[Any]]  # by outline: for each leaf a `Layout`, `ROW_COUNT`, or None
     treatment: Treatment
     checked: set[Any]  # the functions and operations that the check has seen run
-    derived: set[int]  # the inputs without rows that get gradients
+    with_gradients: set[int]  # the inputs without rows that get gradients
     changed: dict[int, Any]  # the holders that a call changes, by id
     reads_values: bool  # the call may branch on values, and so take another path on each rank
 
@@ -52,9 +52,9 @@ class Plan:
             has_row_draws=ours.has_row_draws or theirs.has_row_draws,
         )
         outputs, changed = {**earlier.outputs, **self.outputs}, {**earlier.changed, **self.changed}
-        checked, derived = self.checked | earlier.checked, self.derived | earlier.derived
+        checked, with_gradients = self.checked | earlier.checked, self.with_gradients | earlier.with_gradients
         reads_values = self.reads_values or earlier.reads_values
-        return Plan(self.division, outputs, treatment, checked, derived, changed, reads_values)
+        return Plan(self.division, outputs, treatment, checked, with_gradients, changed, reads_values)
 
 
 def first_batch(call: Call) -> int | None:

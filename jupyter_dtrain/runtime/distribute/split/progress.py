@@ -31,9 +31,9 @@ def note_split(name: str, is_training: bool, shares: Sequence[int]) -> None:
     _report(name, is_training, shares, "")
 
 
-def note_whole(name: str, is_training: bool, reason: str, is_passing: bool) -> None:
+def note_whole(name: str, is_training: bool, reason: str, is_temporary: bool) -> None:
     """Reports a call that runs whole. A temporary reason waits, and is dropped if the model is split."""
-    if not is_passing:
+    if not is_temporary:
         _reasons[name] = reason
         _report(name, is_training, [], reason)
     elif name not in _reasons:

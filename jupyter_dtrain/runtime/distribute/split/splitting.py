@@ -34,7 +34,7 @@ class _Report(NamedTuple):
     transfers: int
     out_of_memory: Exception | None  # all ranks raise it, since the whole batch would not fit either
     inputs: drift.Digest
-    surprises: list[str]  # each completes "it sometimes …"
+    deviations: list[str]  # each completes "it sometimes …"
     forms: list[Any]  # what must be equal on all ranks about each output
     without_rows: drift.Digest  # of the outputs that are for the whole batch
     parts: dict[int, bytes]  # the rank's rows of the outputs that are gathered now, if they are on the CPU
@@ -47,7 +47,7 @@ class SplitCall:
         self._call, self._plan, self._shares = call, plan, shares
         self._inputs = [self._own_input(index) for index in range(len(call.leaves))]
         self._outputs: list[tuple[Any, Any]] = []  # each with its layout
-        self._surprises: list[str] = []
+        self._deviations: list[str] = []
         self._error: Exception | None = None
 
     def run(self, *, is_checked: bool, compares: bool) -> Any:
@@ -82,7 +82,7 @@ class SplitCall:
             return lazy.own_rows(leaf, shares, Layout(dim))
         if dim is not None:
             return plans.select_rows(leaf, dim, range(shares.start, shares.start + shares.count))
-        if index in self._plan.derived:
+        if index in self._plan.with_gradients:
             return enter(leaf.whole() if isinstance(leaf, LazyTensor) else leaf, shares.group)
         return leaf
 
@@ -93,16 +93,16 @@ class SplitCall:
             self._read_outputs(result)
             return result
         except NewPath as function:
-            surprise = f"calls `{function}`"
+            deviation = f"calls `{function}`"
         except OutOfStepError:
-            surprise = "combines its rows only for some of them"
+            deviation = "combines its rows only for some of them"
         except Exception as error:
-            self._error, surprise = (
+            self._error, deviation = (
                 error.with_traceback(None),
                 f"fails on a part of the batch ({describe(error)})",
             )
         self._outputs = []
-        self._surprises.append(surprise)
+        self._deviations.append(deviation)
         return None
 
     def _exchange(self, report: _Report) -> list[_Report]:
@@ -134,9 +134,9 @@ class SplitCall:
         # Compiled code shows none of its functions, but is compiled again when it takes another path.
         if compiled != compiling.frames_compiled():
             call.model.is_compiled = True
-            self._surprises += [] if is_checked else ["takes another path"]
+            self._deviations += [] if is_checked else ["takes another path"]
         if treatment.by_place or not call.model.is_compiled:
-            self._surprises += [f"calls `{name}`" for name in names_of(interceptor.seen)]
+            self._deviations += [f"calls `{name}`" for name in names_of(interceptor.seen)]
         return result
 
     @contextlib.contextmanager
@@ -159,11 +159,11 @@ class SplitCall:
         """Pairs the outputs with the plan's layouts, adjusted to this call's sizes."""
         leaves, outline = trees.flatten(result)
         if outline not in self._plan.outputs:
-            self._surprises.append("returns something of another form")
+            self._deviations.append("returns something of another form")
         for leaf, layout in zip(leaves, self._plan.outputs.get(outline, ())):
             if isinstance(layout, Layout):
                 repeats, rest = divmod(leaf.shape[layout.dim], self._shares.count)
-                self._surprises += ["returns a tensor of another shape"] if rest else []
+                self._deviations += ["returns a tensor of another shape"] if rest else []
                 layout = layout._replace(outer=max(1, repeats) if layout.outer > 1 else 1)
             self._outputs.append((leaf, layout))
 
@@ -205,7 +205,7 @@ class SplitCall:
         error = self._error if isinstance(self._error, torch.cuda.OutOfMemoryError) else None
         digest = drift.digest(without_rows)
         return _Report(
-            shares.rows, shares.group.transfers, error, inputs, self._surprises, forms, digest, parts
+            shares.rows, shares.group.transfers, error, inputs, self._deviations, forms, digest, parts
         )
 
     def _problem(self, reports: Sequence[_Report]) -> str:
@@ -216,8 +216,8 @@ class SplitCall:
             raise OutOfStepError(
                 f"only some of them have failed in `{self._call.model.name}`"
             ) from self._error
-        if surprises := [surprise for each in reports for surprise in each.surprises]:
-            return f"it sometimes {surprises[0]}, which a check on a few rows could not repeat"
+        if deviations := [deviation for each in reports for deviation in each.deviations]:
+            return f"it sometimes {deviations[0]}, which a check on a few rows could not repeat"
         if any(each.forms != reports[0].forms for each in reports):
             return "the shape of its result depends on the other rows"
         if not drift.are_equal([each.without_rows for each in reports]):

@@ -79,7 +79,7 @@ class Trial(TorchFunctionMode):  # type: ignore[misc]
         self.draws: dict[Operation, list[Any]] = defaultdict(list)  # each use's shape
         self.own_generators: set[Operation] = set()
         self.for_one_rank: set[Operation] = set()  # the reductions that can't be computed from parts
-        self.kernels: list[Any] = []  # of the forward pass, each with its result's shape
+        self.operators: list[Any] = []  # of the forward pass, each with its result's shape
         self.writes: list[Any] = []  # into the model's tensors, each with its arguments' shapes
         self.is_forward = self.is_exact = True  # it is exact if no row's rounding depends on another row
         self.reads_values = self.is_on_gpu = False
@@ -181,7 +181,7 @@ class _Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             trial.is_on_gpu |= result.is_cuda
             trial.is_exact &= not (result.is_cuda and any(word in name for word in _MAY_PAIR_ROWS))
             if has_elements(result):
-                trial.kernels.append((func, result.shape))
+                trial.operators.append((func, result.shape))
                 if not func._schema.returns[0].alias_info:
                     trial.allocated.add(result.untyped_storage().data_ptr())
                     trial.largest = max(trial.largest, result.numel() * result.element_size())
@@ -231,8 +231,8 @@ class _Dispatcher(TorchDispatchMode):  # type: ignore[misc]
             return first.copy_(named["input"]), result[1].fill_(True)
         if name.startswith("bernoulli"):
             return first.fill_(1)
-        is_whole = name.startswith(("randint", "random")) or not first.is_floating_point()
-        return first.fill_(named.get("low", named.get("from", 0)) if is_whole else _CONSTANT)
+        is_integer = name.startswith(("randint", "random")) or not first.is_floating_point()
+        return first.fill_(named.get("low", named.get("from", 0)) if is_integer else _CONSTANT)
 
 
 def _shuffled_like(constants: Any, dim: int) -> Any:

@@ -15,14 +15,14 @@ _SCALE = 2  # of the parts' gradients, as between real ranks: it shows a backwar
 _SAMPLES = 4096
 
 
-def is_derived(value: Any) -> bool:
+def needs_gradient(value: Any) -> bool:
     """Tells whether a value is an ordinary tensor that requires a gradient."""
     return isinstance(value, torch.Tensor) and not isinstance(value, LazyTensor) and value.requires_grad
 
 
 def sizes_of(outputs: Sequence[Any]) -> list[float]:
     """Returns the typical magnitude of each output that requires a gradient, and 0 for the others."""
-    return [typical_size(each) if is_derived(each) else 0 for each in outputs]
+    return [typical_size(each) if needs_gradient(each) else 0 for each in outputs]
 
 
 def starts(
@@ -34,28 +34,28 @@ def starts(
     """
     scale = 1 if whole is None else _SCALE
     for index, (output, size) in enumerate(zip(outputs, sizes)):
-        if is_derived(output):
+        if needs_gradient(output):
             is_in_both_parts = whole is not None and output.shape == whole[index].shape
             gradient = (output.detach() / (size or 1)).nan_to_num_().tanh_().add_(0.5)
             yield output, gradient.mul_(scale / 2 if is_in_both_parts else scale)
     yield from (
-        (each, gradient * scale) for each, gradient in more if is_derived(each) and gradient is not None
+        (each, gradient * scale) for each, gradient in more if needs_gradient(each) and gradient is not None
     )
 
 
 def gradients(starts: Iterable[tuple[Any, Any]], targets: Sequence[Any]) -> list[Any]:
     """Returns each target's gradient, or None."""
-    pairs, wanted = list(starts), [each for each in targets if is_derived(each)]
+    pairs, wanted = list(starts), [each for each in targets if needs_gradient(each)]
     if not (pairs and wanted):
         return [None] * len(targets)
     outputs, given = zip(*pairs)
     found = iter(torch.autograd.grad(outputs, wanted, given, allow_unused=True))
-    return [next(found) if is_derived(each) else None for each in targets]
+    return [next(found) if needs_gradient(each) else None for each in targets]
 
 
 def sample(gradient: Any, of: Any, dim: int | None) -> Any:
     """Returns the gradient of `of` on the CPU, or only a sample if it has no rows. None gives zeros."""
-    if not is_derived(of):
+    if not needs_gradient(of):
         return torch.zeros(0, device="cpu")
     if dim is not None:
         return (torch.zeros_like(of) if gradient is None else gradient).detach().cpu()
