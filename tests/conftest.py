@@ -1,9 +1,11 @@
 import os
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
+from jupyter_dtrain.capture.files import modules
 from jupyter_dtrain.client import lookup
 from jupyter_dtrain.runtime.protocol.environment import looks_secret
 from jupyter_dtrain.runtime.protocol.launch import JOB_VARIABLE
@@ -113,6 +115,12 @@ def store(tmp_path_factory, monkeypatch, pytestconfig):
         if not store.folder(job_id).finished:
             store.folder(job_id).request_cancel()
             kill_marked(f"{JOB_VARIABLE}={job_id}")
+
+
+@pytest.fixture(autouse=True)
+def tests_are_not_the_users_modules():
+    """Keeps a capture in this process from taking one test's patches of a library for the user's own."""
+    modules._installed.update(name for name in list(sys.modules) if name.partition(".")[0] == "tests")
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ def test_ranks_draw_alike_until_the_code_turns_out_to_know_about_ranks():
         print(json.dumps([total.item(), *drawn, torch.rand(1).item()]))
         """
     job = submit(code, nodes=2).wait()
-    first, second = (json.loads(job.logs(rank).splitlines()[-1]) for rank in range(2))
+    first, second = (json.loads(re.search(r"(?m)^\[\d.*", job.logs(rank))[0]) for rank in range(2))
     assert first[:-1] == second[:-1] and first[0] == 2 and first[-1] != second[-1]
     assert [each["rank"] for each in job.metrics()] == [0]
     assert {each["reason"] for each in events(job, "undistributed")} == {"formed a process group"}
