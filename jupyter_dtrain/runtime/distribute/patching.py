@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import ctypes
 import functools
@@ -9,7 +10,7 @@ import gc
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType
 from typing import Any
 
@@ -110,6 +111,17 @@ def set_method(cls: type, name: str, method: object) -> None:
     except TypeError:
         gc.get_referents(vars(cls))[0][name] = method
         ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
+
+
+@contextlib.contextmanager
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    """Gives an attribute a value for the length of a block."""
+    old = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, old)
 
 
 def is_compiling() -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dis
 import functools
 import gc
 import io
@@ -16,6 +15,7 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ...graph.introspection import is_kind, is_users, own_attributes, per_class
+from ...graph.source import global_names
 from ...graph.walking import SCALARS, belongs_to_process
 from ..callers import is_users_scope
 from . import generator_states
@@ -114,10 +114,10 @@ class Snapshot:
         parts = [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
         if not is_users_scope(scope):
             return parts, False
-        for name, is_assigned in _global_names(function.__code__):
-            parts.append(scope.get(name))
-            if is_assigned:  # other globals may be set meanwhile by a thread or a signal handler
-                self._globals.append((scope, name, scope.get(name, _MISSING)))
+        used = global_names(function.__code__)
+        parts += map(scope.get, used.read + used.written)
+        # Other globals may be set meanwhile by a thread or a signal handler.
+        self._globals += [(scope, name, scope.get(name, _MISSING)) for name in used.written]
         return _Attributes(parts), True
 
     def _class(self, cls: type, _: bool) -> tuple[Any, bool]:
@@ -198,15 +198,6 @@ def _class_generators(cls: type) -> list[Any]:
         for each in vars(base).values()
         if generator_states.is_generator(type(each))
     ]
-
-
-@functools.lru_cache(1024)
-def _global_names(code: CodeType) -> tuple[tuple[str, bool], ...]:
-    """Returns each global that the code uses, and whether that use assigns to it."""
-    uses = (each for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
-    own = [(each.argval, each.opname != "LOAD_GLOBAL") for each in uses]
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each)]
-    return tuple(dict.fromkeys(own + inner))
 
 
 def _is_shared(array: Any) -> bool:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from ...system.import_hooks import when_imported
 from .. import state
 from ..agreement import sigterm
 from ..group import world
+from ..patching import setting
 from . import backward, checking, compiling, drift, interception, plans, progress, rechecking, recomputation
 from .models import Call, Model
 from .plans import Plan
@@ -114,7 +114,7 @@ def _outermost(module: Any, args: Any, kwargs: dict[str, Any], compiler: Any) ->
         call = Call(model, module, forward, args, kwargs)
         reason = obstacle = _obstacle(call)
         if not obstacle:
-            with _setting("is_inside"):
+            with setting(_calls, "is_inside", True):
                 output, reason = _try_to_split(call)
             if not reason:
                 return output
@@ -123,7 +123,7 @@ def _outermost(module: Any, args: Any, kwargs: dict[str, Any], compiler: Any) ->
             progress.note_whole(model.name, is_training, reason, is_temporary)
         is_minor = not is_training and model.row_dim is not None  # as are the steps of `generate`
         has_parts = not (obstacle or is_temporary or is_minor or model.is_compiled)
-    with _setting("is_in_whole" if has_parts else "is_inside"):
+    with setting(_calls, "is_in_whole" if has_parts else "is_inside", True):
         return forward(module, *args, **kwargs)
 
 
@@ -241,14 +241,3 @@ def _shortage_of_rows(call: Call, first: int) -> str:
 
 def _is_training(model: Model) -> bool:
     return bool(torch.is_grad_enabled()) and any(each.requires_grad for each in model.parameters)
-
-
-@contextlib.contextmanager
-def _setting(name: str) -> Iterator[None]:
-    """Sets the named flag of `_calls` for the length of a block."""
-    old = getattr(_calls, name)
-    setattr(_calls, name, True)
-    try:
-        yield
-    finally:
-        setattr(_calls, name, old)

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import collections
-import dis
 import functools
 import random
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from ...system.module_locations import is_local
+from ...graph.source import global_names
+from ..callers import is_users_scope
 from .lazy import LazyTensor
 
 _MOST_ITEMS = 10_000  # a larger container holds data, and its items are not searched
@@ -82,7 +82,7 @@ class Reachable:
         elif isinstance(value, BuiltinMethodType):
             yield value.__self__
         elif isinstance(value, ModuleType):
-            if _is_users(vars(value)):
+            if is_users_scope(vars(value)):
                 self.holders[id(vars(value))] = vars(value)
         elif _is_array(value):
             if value.flags.writeable and self._array_bytes + value.nbytes <= _MOST_ARRAY_BYTES:
@@ -106,10 +106,11 @@ class Reachable:
 
     def _visit_function(self, function: FunctionType) -> Iterator[Any]:
         yield from function.__closure__ or ()
-        if _is_users(names := function.__globals__):
+        if is_users_scope(names := function.__globals__):
             self.holders[id(names)] = names
             yield from (function.__defaults__, function.__kwdefaults__, vars(function))
-            for name in _global_names(function.__code__):
+            used = global_names(function.__code__)
+            for name in dict.fromkeys(used.read + used.written):
                 self.entries.append(Entry(names, name))
                 yield names.get(name)
 
@@ -234,20 +235,5 @@ def _as_text(state: Any) -> str:
     return repr([part.tolist() if hasattr(part, "tolist") else part for part in parts])
 
 
-def _is_users(namespace: dict[str, Any]) -> bool:
-    name = namespace.get("__name__")
-    return name == "__main__" or _is_local(str(name), namespace.get("__file__") or "")
-
-
 def _is_users_class(kind: type) -> bool:
-    return _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
-
-
-_is_local = functools.cache(is_local)
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    own = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
-    inner = [name for each in code.co_consts if isinstance(each, CodeType) for name in _global_names(each)]
-    return tuple(dict.fromkeys(own + inner))
+    return is_users_scope(getattr(sys.modules.get(kind.__module__), "__dict__", {}))

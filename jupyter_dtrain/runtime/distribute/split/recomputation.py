@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from .. import state
+from ..patching import setting
 from . import backward
 from .interception import Interceptor
 
@@ -49,26 +50,16 @@ def is_around_calls() -> bool:
 
 def of(interceptor: Interceptor) -> contextlib.AbstractContextManager[None]:
     """Returns a context in which checkpointed parts belong to the split call of `interceptor`."""
-    return _setting("interceptor", interceptor)
+    return setting(_now, "interceptor", interceptor)
 
 
 def turned_off() -> contextlib.AbstractContextManager[None]:
     """Returns a context in which checkpointed parts run as plain calls, as a check needs."""
-    return _setting("is_checking", True)
+    return setting(_now, "is_checking", True)
 
 
 def _around_calls() -> contextlib.AbstractContextManager[None]:
-    return _setting("is_around_calls", state.is_in_step() or _now.is_around_calls)
-
-
-@contextlib.contextmanager
-def _setting(name: str, value: Any) -> Iterator[None]:
-    old = getattr(_now, name)
-    setattr(_now, name, value)
-    try:
-        yield
-    finally:
-        setattr(_now, name, old)
+    return setting(_now, "is_around_calls", state.is_in_step() or _now.is_around_calls)
 
 
 def _repeatable(function: Callable[..., Any]) -> Callable[..., Any]:
